@@ -1,0 +1,91 @@
+// Argument checks. They serve both shape inference, where -1 is an unknown size, and the run.
+#pragma once
+
+#include <sstream>
+#include <string>
+
+#include "bindings/compat.h"
+#include "kernels/task.h"
+
+namespace paddle_moe {
+
+inline void Describe(std::ostream& text, const Shape& shape) {
+  text << '[';
+  for (size_t i = 0; i < shape.size(); ++i) text << (i ? ", " : "") << shape[i];
+  text << ']';
+}
+
+template <typename Part>
+void Describe(std::ostream& text, const Part& part) {
+  text << part;
+}
+
+// Raises ValueError. PD_CHECK would lose its message inside the static executor.
+template <typename... Parts>
+void Require(bool condition, const Parts&... message) {
+  if (condition) return;
+  std::ostringstream text;
+  (Describe(text, message), ...);
+  PADDLE_THROW(phi::errors::InvalidArgument("%s", text.str()));
+}
+
+inline int64_t NumElements(const Shape& shape) {
+  int64_t count = 1;
+  for (const int64_t size : shape) count = size < 0 || count < 0 ? -1 : count * size;
+  return count;
+}
+
+inline bool MayEqual(int64_t a, int64_t b) { return a < 0 || b < 0 || a == b; }
+
+// The shape with another last size.
+inline Shape WithWidth(Shape shape, int64_t width) {
+  shape.back() = width;
+  return shape;
+}
+
+inline void RequireShape(const char* name, const Shape& shape, const Shape& expected) {
+  Require(std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), MayEqual), name,
+          " must have shape ", expected, ", got ", shape);
+}
+
+inline void RequireRank(const char* name, const Shape& shape, size_t rank) {
+  Require(shape.size() == rank, name, " must have ", rank, " dimension(s), got shape ", shape);
+}
+
+inline void RequireTokens(const Shape& x, int64_t d_model) {
+  Require(!x.empty() && MayEqual(x.back(), d_model), "x must have shape [..., d_model = ", d_model,
+          "], got ", x);
+}
+
+inline void RequireBetween(const char* name, int64_t value, int64_t low, int64_t high) {
+  Require(low <= value && value <= high, name, " must be between ", low, " and ", high, ", got ",
+          value);
+}
+
+inline void RequireSlotCount(const char* name, const Shape& shape) {
+  Require(NumElements(shape) <= kMaxSlots, name, " would have ", NumElements(shape),
+          " slots; the limit is ", kMaxSlots);
+}
+
+inline void RequireIntegers(const char* name, DataType dtype) {
+  Require(dtype == DataType::INT32 || dtype == DataType::INT64, name,
+          " must be int32 or int64, got ", dtype);
+}
+
+inline void RequireReals(const char* name, DataType dtype) {
+  Require(dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16 || dtype == DataType::FLOAT32 ||
+              dtype == DataType::FLOAT64,
+          name, " must be float16, bfloat16, float32 or float64, got ", dtype);
+}
+
+inline void RequireDtypeOfX(const char* name, DataType dtype, DataType x) {
+  Require(dtype == x, "x is ", x, " but ", name, " is ", dtype,
+          "; cast one of them, or use paddle.amp.auto_cast");
+}
+
+// The type of logits, scores and losses in a layer of the given type.
+inline DataType Widened(DataType dtype) {
+  return dtype == DataType::FLOAT64 ? dtype : DataType::FLOAT32;
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,114 @@
+// The bridge from Paddle's tensors to the kernels' pointers.
+#pragma once
+
+#include <stdexcept>
+
+#include "bindings/checks.h"
+#include "bindings/compat.h"
+#include "kernels/routing.h"
+#include "kernels/task.h"
+
+namespace paddle_moe {
+
+// Null for a tensor that is missing or has no elements.
+template <typename T = void>
+T* Data(const Tensor& tensor) {
+  if (!IsPresent(tensor) || tensor.numel() == 0) return nullptr;
+  return static_cast<T*>(const_cast<void*>(tensor.data()));
+}
+
+inline Integers AsIntegers(const Tensor& tensor) {
+  return {Data(tensor), tensor.dtype() == DataType::INT64};
+}
+
+inline Reals AsReals(const Tensor& tensor) {
+  return {Data(tensor), IsPresent(tensor) && tensor.dtype() == DataType::FLOAT64};
+}
+
+inline Slots AsSlots(const Tensor& ids, int64_t num_experts) {
+  return {AsIntegers(ids), static_cast<int32_t>(ids.numel()), static_cast<int32_t>(num_experts)};
+}
+
+inline Optional<Shape> ShapeOf(const Optional<Tensor>& tensor) {
+  return tensor ? Optional<Shape>(tensor->shape()) : paddle::none;
+}
+
+inline Optional<DataType> DtypeOf(const Optional<Tensor>& tensor) {
+  return tensor ? Optional<DataType>(tensor->dtype()) : paddle::none;
+}
+
+// Paddle does not tell a gradient operator which of its results are wanted, so the caller passes a
+// mask with one bit for each of the operator's inputs.
+inline bool IsWanted(int wanted_grads, int input) { return wanted_grads >> input & 1; }
+
+// Where one call of an operator runs: the place of its first input.
+class Device {
+ public:
+  Device(const char* name, const Tensor& first, bool portable = false)
+      : name_(name), portable_(portable) {
+    Require(IsPresent(first), name, " holds no data");
+    place_ = first.place();
+    Require(first.is_cpu() || first.is_gpu(), name, " must be on a CPU or a CUDA GPU, got ",
+            place_);
+  }
+
+  // An input as the kernels need it. Only a view into another tensor is ever copied.
+  Tensor Input(const char* name, const Tensor& tensor) const {
+    Require(IsPresent(tensor), name, " holds no data");
+    if (tensor.numel() == 0) return tensor;
+    Require(tensor.place() == place_, name, " is on ", tensor.place(), " but ", name_, " is on ",
+            place_);
+    const bool aligned = reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
+    return aligned || tensor.is_cpu() ? tensor : paddle::experimental::assign(tensor);
+  }
+
+  Tensor Input(const char* name, const Optional<Tensor>& tensor) const {
+    return tensor ? Input(name, *tensor) : Tensor();
+  }
+
+  Tensor Empty(const Shape& shape, DataType dtype) const { return Allocate(shape, dtype, place_); }
+
+  // Paddle insists on every output, so one that is not needed is there but has no elements.
+  Tensor EmptyIf(bool needed, const Shape& shape, DataType dtype) const {
+    return Empty(needed ? shape : Shape(std::max<size_t>(shape.size(), 1), 0), dtype);
+  }
+
+  // The kernels' name for a layer's type, if this device computes in it.
+  DType LayerType(DataType dtype) const {
+    if (dtype == DataType::FLOAT32) return DType::kFloat32;
+    if (IsCpu()) {
+      Require(dtype == DataType::FLOAT64, "x must be float32 or float64 on CPU, got ", dtype);
+      return DType::kFloat64;
+    }
+    Require(dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16,
+            "x must be float32, float16 or bfloat16 on GPU, got ", dtype);
+    return dtype == DataType::FLOAT16 ? DType::kFloat16 : DType::kBfloat16;
+  }
+
+  template <typename Task>
+  void Launch(const Task& task) const {
+    if (IsCpu()) return Run(task, Cpu{});
+#ifdef PADDLE_WITH_CUDA
+    std::vector<Tensor> scratch;
+    const auto allocate = [&](size_t bytes) {
+      return Data(scratch.emplace_back(Empty({static_cast<int64_t>(bytes)}, DataType::UINT8)));
+    };
+    try {
+      Run(task, Gpu{paddle::GetCurrentCUDAStream(place_)->raw_stream(), portable_, allocate});
+    } catch (const std::runtime_error& error) {
+      PADDLE_THROW(phi::errors::External("%s", error.what()));
+    }
+#else
+    Require(false, name_, " is on a GPU, but paddle_moe was built without CUDA");
+#endif
+  }
+
+ private:
+  bool IsCpu() const { return place_.GetType() == phi::AllocationType::CPU; }
+
+  const char* name_;
+  bool portable_;
+  paddle::Place place_;
+};
+
+}  // namespace paddle_moe

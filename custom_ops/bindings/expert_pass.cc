@@ -1,0 +1,155 @@
+#include "bindings/expert_pass.h"
+
+#include "kernels/gemm.h"
+#include "kernels/reduce.h"
+#include "kernels/routing.h"
+
+namespace paddle_moe {
+
+ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
+                       Activation activation, const Layout* layout)
+    : device_(device),
+      in_(inputs),
+      ids_(ids),
+      activation_(activation),
+      dtype_(device.LayerType(inputs.x.dtype())),
+      num_experts_(inputs.down_weight.dims()[0]),
+      d_hidden_(inputs.down_weight.dims()[1]),
+      d_model_(inputs.down_weight.dims()[2]),
+      d_up_(inputs.up_weight.dims()[2]),
+      top_k_(ids.shape().back()),
+      num_slots_(ids.numel()),
+      layout_(layout ? *layout : SortByExpert()) {}
+
+Tensor ExpertPass::NewPreActivation(bool needed) const {
+  return device_.EmptyIf(needed, {num_slots_, d_up_}, in_.x.dtype());
+}
+
+Tensor ExpertPass::Forward(const Tensor& pre_activation) const {
+  const Tensor activated = ProjectUp(pre_activation), rows = NewRows(d_model_);
+  device_.Launch(Project{.dtype = dtype_,
+                         .groups = groups(),
+                         .input = {Data(activated), d_hidden_},
+                         .weights = {Data(in_.down_weight), d_model_},
+                         .bias = Data(in_.down_bias),
+                         .output = Data(rows)});
+  const Tensor y = device_.Empty(in_.x.shape(), in_.x.dtype());
+  SumOverSlots(rows, Data(in_.scores), y);
+  return y;
+}
+
+void ExpertPass::Backward(const Tensor& y_grad, Tensor pre_activation,
+                          const ExpertInputs& grads) const {
+  if (!Data(pre_activation)) {  // The forward pass did not expect a backward one.
+    pre_activation = NewPreActivation(true);
+    ProjectUp(pre_activation);
+  }
+  const Tensor pre_activation_grads = BackpropDown(ByToken(y_grad), pre_activation, grads);
+  BackpropUp({Data(pre_activation_grads), d_up_}, grads);
+}
+
+Layout ExpertPass::SortByExpert() const {
+  const Layout layout{.offsets = device_.Empty({num_experts_ + 1}, DataType::INT32),
+                      .slot_rows = device_.Empty({num_slots_}, DataType::INT32),
+                      .row_tokens = device_.Empty({num_slots_}, DataType::INT32),
+                      .row_scores = device_.Empty({num_slots_}, in_.scores.dtype())};
+  device_.Launch(SortSlots{.slots = AsSlots(ids_, num_experts_),
+                           .top_k = top_k_,
+                           .offsets = Data<int32_t>(layout.offsets),
+                           .row_tokens = AsIntegers(layout.row_tokens),
+                           .slot_rows = Data<int32_t>(layout.slot_rows),
+                           .scores = AsReals(in_.scores),
+                           .row_scores = AsReals(layout.row_scores)});
+  return layout;
+}
+
+Tensor ExpertPass::ProjectUp(const Tensor& pre_activation) const {
+  const Tensor activated = NewRows(d_hidden_);
+  device_.Launch(ProjectAndActivate{.dtype = dtype_,
+                                    .groups = groups(),
+                                    .input = ByToken(in_.x),
+                                    .weights = {Data(in_.up_weight), d_up_},
+                                    .bias = Data(in_.up_bias),
+                                    .activation = activation_,
+                                    .pre_activation = Data(pre_activation),
+                                    .activated = Data(activated)});
+  return activated;
+}
+
+Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
+                                const ExpertInputs& grads) const {
+  const int32_t num_parts = CeilDiv(d_hidden_, kScorePartWidth);
+  const Tensor pre_activation_grads = NewRows(d_up_), scored_activated = NewRows(d_hidden_);
+  const Tensor score_grad_parts = device_.Empty({num_slots_, num_parts}, in_.scores.dtype());
+  device_.Launch(
+      BackpropActivation{.dtype = dtype_,
+                         .groups = groups(),
+                         .output_grads = y_grads,
+                         .weights = {Data(in_.down_weight), d_hidden_, /*transposed=*/true},
+                         .activation = activation_,
+                         .pre_activation = Data(pre_activation),
+                         .row_scores = Data(layout_.row_scores),
+                         .pre_activation_grads = Data(pre_activation_grads),
+                         .scored_activated = Data(scored_activated),
+                         .score_grad_parts = Data(score_grad_parts)});
+  if (Data(grads.scores)) {
+    device_.Launch(ScoreGradient{.dtype = dtype_,
+                                 .slots = AsSlots(ids_, num_experts_),
+                                 .top_k = top_k_,
+                                 .slot_rows = Data<int32_t>(layout_.slot_rows),
+                                 .parts = Data(score_grad_parts),
+                                 .num_parts = num_parts,
+                                 .output_grads = {y_grads.data, d_model_},
+                                 .bias = Data(in_.down_bias),
+                                 .score_grads = Data(grads.scores)});
+  }
+  if (Data(grads.down_bias)) {
+    device_.Launch(
+        BiasGradient{dtype_, groups(), y_grads, Data(layout_.row_scores), Data(grads.down_bias)});
+  }
+  if (Data(grads.down_weight)) {
+    device_.Launch(WeightGradient{.dtype = dtype_,
+                                  .groups = groups(),
+                                  .tokens = y_grads,
+                                  .rows = {Data(scored_activated), d_hidden_},
+                                  .output = Data(grads.down_weight),
+                                  .transposed = true});
+  }
+  return pre_activation_grads;
+}
+
+void ExpertPass::BackpropUp(Rows pre_activation_grads, const ExpertInputs& grads) const {
+  if (Data(grads.up_bias)) {
+    device_.Launch(
+        BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, Data(grads.up_bias)});
+  }
+  if (Data(grads.up_weight)) {
+    device_.Launch(WeightGradient{.dtype = dtype_,
+                                  .groups = groups(),
+                                  .tokens = ByToken(in_.x),
+                                  .rows = pre_activation_grads,
+                                  .output = Data(grads.up_weight)});
+  }
+  if (Data(grads.x)) {
+    const Tensor rows = NewRows(d_model_);
+    device_.Launch(Project{.dtype = dtype_,
+                           .groups = groups(),
+                           .input = pre_activation_grads,
+                           .weights = {Data(in_.up_weight), d_model_, /*transposed=*/true},
+                           .output = Data(rows)});
+    SumOverSlots(rows, nullptr, grads.x);
+  }
+}
+
+void ExpertPass::SumOverSlots(const Tensor& rows, const void* scores, const Tensor& output) const {
+  device_.Launch(Combine{.dtype = dtype_,
+                         .num_tokens = num_slots_ / top_k_,
+                         .top_k = top_k_,
+                         .width = d_model_,
+                         .rows = Data(rows),
+                         .slot_rows = Data<int32_t>(layout_.slot_rows),
+                         .scores = scores,
+                         .output = Data(output)});
+}
+
+}  // namespace paddle_moe

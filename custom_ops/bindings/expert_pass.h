@@ -1,0 +1,66 @@
+// The experts' forward and backward passes, as sequences of kernels.
+#pragma once
+
+#include "bindings/device.h"
+#include "kernels/activation.h"
+
+namespace paddle_moe {
+
+// What the experts are differentiable in; also holds the gradients. Biases may be missing.
+struct ExpertInputs {
+  Tensor x;            // [..., D]
+  Tensor scores;       // [..., K]
+  Tensor up_weight;    // [E, D, parts * N]
+  Tensor down_weight;  // [E, N, D]
+  Tensor up_bias;      // [E, parts * N]
+  Tensor down_bias;    // [E, D]
+};
+
+// The slots sorted by expert; see SortSlots.
+struct Layout {
+  Tensor offsets;
+  Tensor slot_rows;
+  Tensor row_tokens;
+  Tensor row_scores;
+};
+
+class ExpertPass {
+ public:
+  // Sorts the slots, unless it is given their layout.
+  ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
+             Activation activation, const Layout* layout = nullptr);
+
+  const Layout& layout() const { return layout_; }
+
+  // Room for the pre-activation, the one large tensor that is kept for the backward pass.
+  Tensor NewPreActivation(bool needed) const;
+
+  // Fills `pre_activation` if that has elements.
+  Tensor Forward(const Tensor& pre_activation) const;
+
+  // Fills each of `grads` that has elements, and skips the work that only the others need.
+  void Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertInputs& grads) const;
+
+ private:
+  Layout SortByExpert() const;
+  Tensor ProjectUp(const Tensor& pre_activation) const;
+  Tensor BackpropDown(Rows y_grads, const Tensor& pre_activation, const ExpertInputs& grads) const;
+  void BackpropUp(Rows pre_activation_grads, const ExpertInputs& grads) const;
+  void SumOverSlots(const Tensor& rows, const void* scores, const Tensor& output) const;
+
+  Tensor NewRows(int32_t width) const { return device_.Empty({num_slots_, width}, in_.x.dtype()); }
+  Groups groups() const { return {Data<int32_t>(layout_.offsets), num_experts_, num_slots_}; }
+  Rows ByToken(const Tensor& tokens) const {
+    return {Data(tokens), d_model_, Data<int32_t>(layout_.row_tokens)};
+  }
+
+  const Device& device_;
+  ExpertInputs in_;
+  Tensor ids_;
+  Activation activation_;
+  DType dtype_;
+  int32_t num_experts_, d_hidden_, d_model_, d_up_, top_k_, num_slots_;
+  Layout layout_;
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,149 @@
+// The experts operator: y = sum of score * expert(x) over each token's choices. There is one with
+// biases and one without, because a static program allows neither optional nor listed gradients.
+#include <map>
+
+#include "bindings/expert_pass.h"
+#include "bindings/inference.h"
+
+namespace paddle_moe {
+namespace {
+
+constexpr const char* kInputNames[] = {"x",           "scores",  "up_weight",
+                                       "down_weight", "up_bias", "down_bias"};
+constexpr int kFirstParameter = 2;
+
+Activation ParseActivation(const std::string& name) {
+  static const std::map<std::string, Activation> kActivations{{"swiglu", {Curve::kSilu, true}},
+                                                              {"geglu", {Curve::kGelu, true}},
+                                                              {"silu", {Curve::kSilu, false}},
+                                                              {"gelu", {Curve::kGelu, false}},
+                                                              {"relu", {Curve::kRelu, false}}};
+  Require(kActivations.count(name), "unknown activation '", name, "'");
+  return kActivations.at(name);
+}
+
+// From x, the scores and the parameters, or from their gradients.
+ExpertInputs Named(Tensors list) {
+  list.resize(std::size(kInputNames));
+  return {list[0], list[1], list[2], list[3], list[4], list[5]};
+}
+
+Tensors InputsOn(const Device& device, Tensors list) {
+  for (size_t i = 0; i < list.size(); ++i) list[i] = device.Input(kInputNames[i], list[i]);
+  return list;
+}
+
+template <typename, typename Replacement>
+using Each = Replacement;
+
+// `Bias` is nothing, or two tensors.
+template <typename... Bias>
+struct Experts {
+  static Shapes InferShapes(const Shape& x, const Shape& scores, const Shape& up, const Shape& down,
+                            const Each<Bias, Shape>&... biases, const Shape& ids,
+                            const std::string& activation, bool /*keep_pre_activation*/,
+                            bool /*portable*/, int /*wanted_grads*/) {
+    RequireRank("down_weight", down, 3);
+    const int64_t num_experts = down[0], d_hidden = down[1], d_model = down[2];
+    const int64_t d_up = ParseActivation(activation).Parts() * d_hidden;
+    RequireBetween("num_experts", num_experts, 1, kMaxExperts);
+    RequireBetween("d_hidden", d_hidden, 1, kMaxWidth);
+    RequireBetween("d_model", d_model, 1, kMaxWidth);
+    RequireShape("up_weight", up, {num_experts, d_model, d_up});
+    if (const Shapes bias{biases...}; !bias.empty()) {
+      RequireShape("up_bias", bias[0], {num_experts, d_up});
+      RequireShape("down_bias", bias[1], {num_experts, d_model});
+    }
+    RequireTokens(x, d_model);
+    RequireShape("ids", ids, WithWidth(x, -1));
+    Require(ids.back() != 0, "ids must hold at least one choice for each token, got shape ", ids);
+    RequireShape("scores", scores, ids);
+    RequireSlotCount("ids", ids);
+    return {WithWidth(x, d_model), {-1, -1}, {-1}, {-1}, {-1}, {-1}};
+  }
+
+  static Dtypes InferDtypes(DataType x, DataType scores, DataType up, DataType down,
+                            Each<Bias, DataType>... biases, DataType ids) {
+    RequireReals("x", x);
+    int input = kFirstParameter;
+    for (DataType dtype : {up, down, biases...}) RequireDtypeOfX(kInputNames[input++], dtype, x);
+    RequireIntegers("ids", ids);
+    Require(scores == Widened(x), "scores must be ", Widened(x), ", got ", scores);
+    return {x, x, DataType::INT32, DataType::INT32, DataType::INT32, scores};
+  }
+
+  static Tensors Forward(const Tensor& x, const Tensor& scores, const Tensor& up,
+                         const Tensor& down, const Bias&... biases, const Tensor& ids,
+                         const std::string& activation, bool keep_pre_activation, bool portable,
+                         int wanted_grads) {
+    const Device device("x", x, portable);
+    InferShapes(x.shape(), scores.shape(), up.shape(), down.shape(), biases.shape()..., ids.shape(),
+                activation, keep_pre_activation, portable, wanted_grads);
+    InferDtypes(x.dtype(), scores.dtype(), up.dtype(), down.dtype(), biases.dtype()...,
+                ids.dtype());
+    const ExpertPass pass(device, Named(InputsOn(device, {x, scores, up, down, biases...})),
+                          device.Input("ids", ids), ParseActivation(activation));
+    const Tensor pre_activation = pass.NewPreActivation(keep_pre_activation);
+    const Tensor y = pass.Forward(pre_activation);
+    const auto& [offsets, slot_rows, row_tokens, row_scores] = pass.layout();
+    return {y, pre_activation, offsets, slot_rows, row_tokens, row_scores};
+  }
+
+  static Tensors Backward(const Tensor& x, const Tensor& scores, const Tensor& up,
+                          const Tensor& down, const Bias&... biases, const Tensor& ids,
+                          const Tensor& pre_activation, const Tensor& offsets,
+                          const Tensor& slot_rows, const Tensor& row_tokens,
+                          const Tensor& row_scores, const Tensor& y_grad,
+                          const std::string& activation, bool /*keep_pre_activation*/,
+                          bool portable, int wanted_grads) {
+    const Device device("x", x, portable);
+    RequireShape("the gradient of y", y_grad.shape(), x.shape());
+    RequireDtypeOfX("the gradient of y", y_grad.dtype(), x.dtype());
+    const Tensors inputs = InputsOn(device, {x, scores, up, down, biases...});
+    Tensors grads;
+    for (const Tensor& input : inputs) {
+      const bool wanted = IsWanted(wanted_grads, grads.size());
+      grads.push_back(device.EmptyIf(wanted, input.shape(), input.dtype()));
+    }
+    const Layout layout{offsets, slot_rows, row_tokens, row_scores};
+    ExpertPass(device, Named(inputs), ids, ParseActivation(activation), &layout)
+        .Backward(device.Input("the gradient of y", y_grad), pre_activation, Named(grads));
+    return grads;
+  }
+};
+
+using PlainExperts = Experts<>;
+using BiasedExperts = Experts<Tensor, Tensor>;
+
+}  // namespace
+}  // namespace paddle_moe
+
+#define MOE_SAVED "PreActivation", "Offsets", "SlotRows", "RowTokens", "RowScores"
+#define MOE_ATTRIBUTES \
+  {"activation: std::string", "keep_pre_activation: bool", "portable: bool", "wanted_grads: int"}
+
+PD_BUILD_OP(paddle_moe_experts)
+    .Inputs({"X", "Scores", "Up", "Down", "Ids"})
+    .Attrs(MOE_ATTRIBUTES)
+    .Outputs({"Y", MOE_SAVED})
+    .MOE_SET_FUNCTIONS(PlainExperts, /*num_outputs=*/6);
+
+PD_BUILD_GRAD_OP(paddle_moe_experts)
+    .Inputs({"X", "Scores", "Up", "Down", "Ids", MOE_SAVED, paddle::Grad("Y")})
+    .Attrs(MOE_ATTRIBUTES)
+    .Outputs({paddle::Grad("X"), paddle::Grad("Scores"), paddle::Grad("Up"), paddle::Grad("Down")})
+    .SetKernelFn(PD_KERNEL(paddle_moe::PlainExperts::Backward));
+
+PD_BUILD_OP(paddle_moe_biased_experts)
+    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids"})
+    .Attrs(MOE_ATTRIBUTES)
+    .Outputs({"Y", MOE_SAVED})
+    .MOE_SET_FUNCTIONS(BiasedExperts, /*num_outputs=*/6);
+
+PD_BUILD_GRAD_OP(paddle_moe_biased_experts)
+    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids", MOE_SAVED,
+             paddle::Grad("Y")})
+    .Attrs(MOE_ATTRIBUTES)
+    .Outputs({paddle::Grad("X"), paddle::Grad("Scores"), paddle::Grad("Up"), paddle::Grad("Down"),
+              paddle::Grad("UpBias"), paddle::Grad("DownBias")})
+    .SetKernelFn(PD_KERNEL(paddle_moe::BiasedExperts::Backward));

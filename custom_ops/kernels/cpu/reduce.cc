@@ -1,0 +1,75 @@
+#include "kernels/reduce.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/cpu/real.h"
+
+namespace paddle_moe {
+namespace {
+
+using cpu::RowOf;
+
+template <typename Real>
+void AddScored(const Real* row, int32_t width, const void* scores, int64_t at, Real* sum) {
+  const Real score = scores ? static_cast<const Real*>(scores)[at] : 1;
+  for (int32_t j = 0; j < width; ++j) sum[j] += score * row[j];
+}
+
+template <typename Real>
+void SumSlots(const Combine& task) {
+  for (int64_t token = 0; token < task.num_tokens; ++token) {
+    Real* sum = RowOf<Real>(task.output, token, task.width);
+    std::fill_n(sum, task.width, Real{0});
+    for (int64_t slot = token * task.top_k; slot < (token + 1) * task.top_k; ++slot) {
+      const int32_t row = task.slot_rows[slot];
+      if (row < 0) continue;
+      AddScored(RowOf<Real>(task.rows, row, task.width), task.width, task.scores, slot, sum);
+    }
+  }
+}
+
+template <typename Real>
+void SumGroups(const BiasGradient& task) {
+  const int32_t width = task.rows.width;
+  for (int32_t group = 0; group < task.groups.count; ++group) {
+    Real* sum = RowOf<Real>(task.output, group, width);
+    std::fill_n(sum, width, Real{0});
+    for (int32_t row = task.groups.Begin(group); row < task.groups.End(group); ++row) {
+      AddScored(RowOf<Real>(task.rows, row), width, task.row_scores, row, sum);
+    }
+  }
+}
+
+template <typename Real>
+Real SumParts(const ScoreGradient& task, int32_t slot) {
+  if (task.slot_rows[slot] < 0) return 0;
+  const Real* parts = RowOf<Real>(task.parts, task.slot_rows[slot], task.num_parts);
+  const Real sum = std::accumulate(parts, parts + task.num_parts, Real{0});
+  if (!task.bias) return sum;
+  const int32_t width = task.output_grads.width;
+  const Real* bias = RowOf<Real>(task.bias, task.slots.Expert(slot), width);
+  const Real* grads = RowOf<Real>(task.output_grads, slot / task.top_k);
+  return std::inner_product(bias, bias + width, grads, sum);
+}
+
+}  // namespace
+
+void Run(const Combine& task, Cpu) {
+  cpu::WithReal(task.dtype, [&](auto real) { SumSlots<decltype(real)>(task); });
+}
+
+void Run(const BiasGradient& task, Cpu) {
+  cpu::WithReal(task.dtype, [&](auto real) { SumGroups<decltype(real)>(task); });
+}
+
+void Run(const ScoreGradient& task, Cpu) {
+  cpu::WithReal(task.dtype, [&](auto real) {
+    using Real = decltype(real);
+    for (int32_t slot = 0; slot < task.slots.size; ++slot) {
+      static_cast<Real*>(task.score_grads)[slot] = SumParts<Real>(task, slot);
+    }
+  });
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,82 @@
+// Grouped matrix products: each group of rows meets its own weight matrix.
+#pragma once
+
+#include <initializer_list>
+
+#include "kernels/activation.h"
+#include "kernels/task.h"
+
+namespace paddle_moe {
+
+// One [input width, width] matrix for each group, or its transpose.
+struct Weights {
+  const void* data;
+  int32_t width;
+  bool transposed = false;
+};
+
+// output = input @ weights + bias
+struct Project {
+  DType dtype;
+  Groups groups;
+  Rows input;
+  Weights weights;
+  const void* bias = nullptr;  // [groups, width]
+  void* output;                // [rows, width]
+  bool wide_output = false;    // float32 from 16-bit operands; takes no bias.
+};
+
+// pre_activation = input @ weights + bias;  activated = activation(pre_activation)
+struct ProjectAndActivate {
+  DType dtype;
+  Groups groups;
+  Rows input;
+  Weights weights;
+  const void* bias;  // [groups, parts * N]; optional
+  Activation activation;
+  void* pre_activation;  // [rows, parts * N]; optional
+  void* activated;       // [rows, N]
+};
+
+// A score's gradient comes in parts, one for each this many columns, which spares atomics.
+constexpr int kScorePartWidth = 128;
+
+// With g = output_grads @ weights and a = activation(pre_activation), gives all that follows from
+// g while it is at hand. A score's gradient is <g, a>, so the experts' outputs need not be kept.
+struct BackpropActivation {
+  DType dtype;
+  Groups groups;
+  Rows output_grads;
+  Weights weights;  // Transposed.
+  Activation activation;
+  const void* pre_activation;  // [rows, parts * N]
+  const void* row_scores;      // [rows], wide
+  void* pre_activation_grads;  // [rows, parts * N]
+  void* scored_activated;      // [rows, N]: score * a
+  void* score_grad_parts;      // [rows, ceil(N / kScorePartWidth)], wide
+};
+
+// output[group] = tokens[group]^T @ rows[group], or its transpose; zero for an empty group.
+struct WeightGradient {
+  DType dtype;
+  Groups groups;
+  Rows tokens;
+  Rows rows;  // Takes no index.
+  void* output;
+  bool transposed = false;
+};
+
+void Run(const Project&, Cpu);
+void Run(const ProjectAndActivate&, Cpu);
+void Run(const BackpropActivation&, Cpu);
+void Run(const WeightGradient&, Cpu);
+
+void Run(const Project&, const Gpu&);
+void Run(const ProjectAndActivate&, const Gpu&);
+void Run(const BackpropActivation&, const Gpu&);
+void Run(const WeightGradient&, const Gpu&);
+
+// Whether products of this type and these widths get the Hopper kernels on the given GPU.
+bool UsesWgmma(int device, DType dtype, std::initializer_list<int32_t> widths);
+
+}  // namespace paddle_moe

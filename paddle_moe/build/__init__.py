@@ -1,0 +1,1 @@
+"""Building the operator library. Imports nothing from Paddle, so that `setup.py` can use it."""

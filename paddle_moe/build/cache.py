@@ -1,0 +1,56 @@
+"""Finding a target's library, and building it into the cache if there is none."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import ninja
+from filelock import FileLock
+
+from .recipe import LIBRARY, write_recipe
+from .target import PREBUILT, SOURCES, BuildError, Target
+
+_STANDARD_ERROR = 2
+
+
+def library_for(target: Target) -> Path:
+    """Return the library for `target`: shipped with the package, cached, or built now."""
+    cache = cache_folder()
+    return target.find_library(PREBUILT) or target.find_library(cache) or _build(target, cache)
+
+
+def cache_folder() -> Path:
+    """Return the folder of finished libraries and their object files."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddle_moe"
+    return Path(os.environ.get("PADDLE_MOE_CACHE") or default).absolute()
+
+
+def _build(target: Target, cache: Path) -> Path:
+    # Each copy of the sources has its own objects, so that an edit rebuilds only what it touches.
+    checkout = hashlib.sha256(bytes(SOURCES)).hexdigest()[:8]
+    workshop = cache / "objects" / f"{checkout}-{target.name}"
+    workshop.mkdir(parents=True, exist_ok=True)
+    library = cache / target.library_name()
+    with FileLock(workshop / "lock"):
+        if library.exists():  # Another process built it while this one waited.
+            return library
+        with (workshop / "build.ninja").open("w", encoding="utf-8") as file:
+            write_recipe(target, ninja.Writer(file))
+        print(
+            f"paddle_moe: building operators for {target.name} in {cache}. "
+            "This happens once and takes a few minutes at most.",
+            file=sys.stderr,
+            flush=True,
+        )
+        jobs = len(os.sched_getaffinity(0))
+        command = [str(Path(ninja.BIN_DIR) / "ninja"), f"-j{jobs}"]
+        if subprocess.run(command, cwd=workshop, stdout=_STANDARD_ERROR, check=False).returncode:
+            raise BuildError(f"building for {target.name} failed; the compiler's report is above")
+        # A rename, so that no process ever loads half a library.
+        Path(shutil.copy(workshop / LIBRARY, workshop / "finished.so")).replace(library)
+    return library

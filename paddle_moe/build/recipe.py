@@ -1,0 +1,93 @@
+"""The one build recipe: a target's sources and flags, written as a ninja file."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sysconfig
+from pathlib import Path
+
+import pybind11
+from ninja import ninja_syntax
+
+from .target import SOURCES, BuildError, Target
+
+LIBRARY = "library.so"
+HOPPER = 90
+
+_COMMON_FLAGS = ["-std=c++17", "-DNDEBUG", f"-I{SOURCES}"]
+_HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall"]
+
+
+def write_recipe(target: Target, ninja: ninja_syntax.Writer) -> None:
+    """Describe how to build `LIBRARY` for `target`."""
+    cxx = _find_program(os.environ.get("CXX", "c++"), "a C++17 compiler, such as g++, or set CXX")
+    objects: list[str] = []
+
+    def compile_all(rule: str, pattern: str, command: list[str]) -> None:
+        ninja.rule(
+            rule,
+            f"{_shell(command)} -MMD -MF $out.d -c $in -o $out",
+            description="$out",
+            depfile="$out.d",
+            deps="gcc",
+        )
+        for source in sorted(SOURCES.glob(pattern)):
+            output = str(source.relative_to(SOURCES).with_suffix(".o"))
+            objects.extend(ninja.build(output, rule, str(source)))
+
+    host = [cxx, *_COMMON_FLAGS, *_HOST_FLAGS]
+    # No run path, so that the library can move to another machine: Paddle is loaded before it.
+    link = [f"-L{target.paddle.root}/base", "-l:libpaddle.so", "-ldl"]
+    if target.archs:
+        nvcc = _find_nvcc()
+        toolkit = Path(nvcc).resolve().parents[1]
+        # The second is where conda keeps a toolkit.
+        roots = [toolkit, *toolkit.glob("targets/*")]
+        host += ["-DPADDLE_WITH_CUDA", *(f"-isystem{root}/include" for root in roots)]
+        link += [f"-L{root}/{folder}" for root in roots for folder in ("lib64", "lib")]
+        link += ["-lcudart_static", "-lrt", "-lpthread"]
+
+        cuda = [nvcc, *_COMMON_FLAGS, "-O3", "-ccbin", cxx, "-Xcompiler", ",".join(_HOST_FLAGS)]
+        if HOPPER in target.archs:
+            cuda.append("-DPADDLE_MOE_WITH_SM90")
+            compile_all("sm90", "kernels/sm90/*.cu", [*cuda, _gencode("90a")])
+        compile_all("cuda", "kernels/cuda/*.cu", [*cuda, *map(_gencode, target.archs)])
+    compile_all("binding", "bindings/*.cc", [*host, "-O2", *_binding_flags(target)])
+    compile_all("cpu", "kernels/cpu/*.cc", [*host, "-O3", "-fno-math-errno"])
+    ninja.rule("link", f"{_shell([cxx])} -shared $in {_shell(link)} -o $out", description="$out")
+    ninja.build(LIBRARY, "link", objects)
+
+
+def _binding_flags(target: Target) -> list[str]:
+    headers = target.paddle.root / "include"
+    includes = [headers, headers / "third_party", pybind11.get_include()]
+    return [
+        *(f"-isystem{folder}" for folder in [*includes, sysconfig.get_path("include")]),
+        "-DPADDLE_NO_PYTHON",  # Otherwise Paddle 3 includes its PyTorch compatibility headers.
+        "-DPADDLE_WITH_CUSTOM_KERNEL",
+        f'-DPADDLE_MOE_BUILT_FOR="{target.name}"',
+    ]
+
+
+def _gencode(arch: int | str) -> str:
+    # No PTX: a kernel compiled for an older card lacks the waits that newer ones launch it with.
+    return f"-gencode=arch=compute_{arch},code=sm_{arch}"
+
+
+def _find_nvcc() -> str:
+    home = os.environ.get("CUDA_HOME")
+    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    return _find_program(nvcc, "the CUDA toolkit (12 or later), or set CUDA_HOME")
+
+
+def _find_program(name: str, remedy: str) -> str:
+    path = shutil.which(name)
+    if path is None:
+        raise BuildError(f"paddle_moe cannot build its operators without {name}: install {remedy}")
+    return path
+
+
+def _shell(words: list[str]) -> str:
+    return str(ninja_syntax.escape(shlex.join(words)))

@@ -1,0 +1,115 @@
+"""What a library is built for: one Paddle, one Python, one state of the sources, some GPUs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# An installed package holds its sources; in a checkout they lie beside it.
+SOURCES = next(p for p in (_PACKAGE / "custom_ops", _PACKAGE.parent / "custom_ops") if p.is_dir())
+PREBUILT = _PACKAGE / "lib"
+
+OLDEST_ARCH = 75
+DEFAULT_ARCHS = (80, 90)
+
+
+class BuildError(ImportError):
+    """The operator library cannot be built; the message says why."""
+
+
+@dataclass(frozen=True)
+class Paddle:
+    """An installed Paddle, read from its files."""
+
+    root: Path
+    version: str
+    commit: str
+    cuda: str | None
+
+    @classmethod
+    def at(cls, root: Path) -> Paddle:
+        """Describe the Paddle whose `paddle` package folder is `root`."""
+        version_file = root / "version" / "__init__.py"
+        if not version_file.is_file():
+            raise BuildError(
+                f"{root} is not a Paddle package folder: it has no version/__init__.py"
+            )
+        fields = dict(re.findall(r"^(\w+) *= *'(.*)'", version_file.read_text("utf-8"), re.M))
+        cuda = None if fields["cuda_version"] == "False" else fields["cuda_version"]
+        return cls(root.resolve(), fields["full_version"], fields["commit"], cuda)
+
+    def blas(self) -> Path:
+        """Return the BLAS library that this Paddle ships."""
+        libs = self.root / "libs"
+        for path in [*libs.glob("libmklml_intel.so"), *libs.glob("libopenblas.so*")]:
+            return path
+        raise BuildError(f"{libs} holds neither MKL nor OpenBLAS; install a Paddle wheel that does")
+
+
+@dataclass(frozen=True)
+class Target:
+    """One build of the library. Without `archs` it has no CUDA kernels."""
+
+    paddle: Paddle
+    archs: tuple[int, ...] = ()
+
+    @property
+    def platform(self) -> str:
+        """All that a library must match exactly, or it may crash the process."""
+        paddle = self.paddle
+        device = f"cuda{paddle.cuda}" if self.archs else "cpu"
+        python = sysconfig.get_config_var("SOABI")
+        return f"paddle{paddle.version}-{paddle.commit[:8]}-{device}-{python}"
+
+    @property
+    def name(self) -> str:
+        """The platform and the architectures."""
+        return self.platform + "".join(f"-sm{arch}" for arch in self.archs)
+
+    def library_name(self) -> str:
+        """The library's file name, which is its stamp: it is checked before the file is loaded."""
+        return f"{sources_digest()}-{self.name}.so"
+
+    def find_library(self, folder: Path) -> Path | None:
+        """Return a library in `folder` that serves this target, maybe among other GPUs."""
+        for library in sorted(folder.glob(f"{sources_digest()}-{self.platform}*.so")):
+            if set(self.archs) <= {int(arch) for arch in re.findall(r"-sm(\d+)", library.name)}:
+                return library
+        return None
+
+
+def target_for(paddle: Paddle, cards: tuple[int, ...] = ()) -> Target:
+    """Build for PADDLE_MOE_CUDA_ARCHS and the given cards, whenever Paddle has CUDA."""
+    if not paddle.cuda:
+        return Target(paddle)
+    usable_cards = {arch for arch in cards if arch >= OLDEST_ARCH}
+    archs = usable_cards | parse_archs(os.environ.get("PADDLE_MOE_CUDA_ARCHS", ""))
+    return Target(paddle, tuple(sorted(archs)) or DEFAULT_ARCHS)
+
+
+def parse_archs(text: str) -> set[int]:
+    """Read a list such as "80,90" or "8.0;9.0a"."""
+    archs = set()
+    for word in re.findall(r"[^\s,;]+", text):
+        match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)a?", word)
+        if not match or int(match[1] + match[2]) < OLDEST_ARCH:
+            raise BuildError(
+                f"PADDLE_MOE_CUDA_ARCHS must list compute capabilities from {OLDEST_ARCH} up, "
+                f"such as '80,90'; got {word!r}"
+            )
+        archs.add(int(match[1] + match[2]))
+    return archs
+
+
+def sources_digest() -> str:
+    """Fingerprint the sources and the recipe."""
+    sources = sorted(p for p in SOURCES.rglob("*") if p.suffix in {".h", ".cc", ".cu", ".cuh"})
+    digest = hashlib.sha256()
+    for path in [*sources, Path(__file__).with_name("recipe.py")]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]

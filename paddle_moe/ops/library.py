@@ -1,0 +1,50 @@
+"""Loads the operator library, and runs its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import paddle
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+from ..build.cache import library_for
+from ..build.target import Paddle, target_for
+from ..compat import call_op
+
+
+def _cards() -> tuple[int, ...]:
+    cuda = paddle.device.cuda
+    capabilities = map(cuda.get_device_capability, range(cuda.device_count()))
+    return tuple(10 * major + minor for major, minor in capabilities)
+
+
+def _load() -> ModuleType:
+    installed = Paddle.at(Path(paddle.__file__).parent)
+    library = library_for(target_for(installed, _cards()))
+    loader = ExtensionFileLoader("paddle_moe._native", str(library))
+    module = loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
+    loader.exec_module(module)
+    module.load_blas(str(installed.blas()))
+    load_op_meta_info_and_register_op(str(library))
+    return module
+
+
+native = _load()
+
+
+def run_op(name: str, inputs: list[Any], attributes: Sequence[Any]) -> list[paddle.Tensor]:
+    """Run one of the library's operators, or add it to the current program."""
+    if paddle.in_dynamic_mode():
+        # Paddle records a custom operator for the backward pass even under `no_grad`.
+        if not paddle.is_grad_enabled():
+            inputs = [t if t is None or t.stop_gradient else t.detach() for t in inputs]
+        return call_op(name, inputs, attributes)
+    native.take_inference_error()  # One may be left from a program that failed while running.
+    outputs = call_op(name, inputs, attributes)
+    if error := native.take_inference_error():
+        raise ValueError(error)
+    return outputs

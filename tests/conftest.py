@@ -1,0 +1,59 @@
+import hypothesis
+import paddle
+import pytest
+from support import BACKENDS, DEVICES, PLAIN_BACKENDS
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also test past 2**31 elements")
+
+
+def pytest_runtest_setup(item):
+    if "huge" in item.keywords and not item.config.getoption("--huge"):
+        pytest.skip("needs --huge")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    paddle.set_device("cpu")
+    paddle.seed(0)
+    yield
+    paddle.disable_static()
+    paddle.set_default_dtype("float32")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    paddle.set_device(request.param)
+    return request.param
+
+
+@pytest.fixture(params=BACKENDS, ids=str)
+def backend(request):
+    """Every device, type and set of kernels that this machine has."""
+    paddle.set_device(request.param.device)
+    return request.param
+
+
+@pytest.fixture(params=PLAIN_BACKENDS, ids=str)
+def plain_backend(request):
+    """float32 on every device."""
+    paddle.set_device(request.param.device)
+    return request.param
+
+
+@pytest.fixture
+def gpu():
+    if "gpu" not in DEVICES:
+        pytest.skip("needs a GPU")
+    paddle.set_device("gpu")

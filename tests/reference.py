@@ -1,0 +1,98 @@
+"""Slow and plain NumPy versions of the operators and the layer, in float64."""
+
+import math
+
+import numpy as np
+
+
+def number_count(numbers, upper_range):
+    return np.array([np.sum(numbers == expert) for expert in range(upper_range)])
+
+
+def assign_pos(x, num_experts):
+    return np.concatenate([np.flatnonzero(x == expert) for expert in range(num_experts)])
+
+
+def limit_by_capacity(expert_count, capacity):
+    left, granted = list(capacity), []
+    for index, request in enumerate(expert_count.flat):
+        granted.append(max(0, min(request, left[index % len(left)])))
+        left[index % len(left)] -= granted[-1]
+    return np.reshape(granted, expert_count.shape)
+
+
+def prune_gate_by_capacity(gate_idx, expert_count):
+    left, kept = dict(enumerate(expert_count.flat)), []
+    for expert in gate_idx.flat:
+        kept.append(expert if left.get(expert, 0) > 0 else -1)
+        left[expert] = left.get(expert, 0) - 1
+    return np.reshape(kept, gate_idx.shape)
+
+
+def random_routing(topk_idx, topk_value, prob):
+    kept = topk_idx.copy()
+    kept[2 * topk_value[:, 1] < prob, 1] = -1
+    return kept
+
+
+def curve(name, h):
+    """The activation's value and derivative."""
+    if name in ("swiglu", "silu"):
+        sigmoid = 0.5 + 0.5 * np.tanh(h / 2)
+        return h * sigmoid, sigmoid * (1 + h * (1 - sigmoid))
+    if name in ("geglu", "gelu"):
+        cdf = 0.5 * np.vectorize(math.erfc, otypes=[float])(-h / math.sqrt(2))
+        return h * cdf, cdf + h * np.exp(-h * h / 2) / math.sqrt(2 * math.pi)
+    return np.maximum(h, 0), 1.0 * (h > 0)
+
+
+def experts(x, ids, scores, weights, y_grad, activation):
+    """The output, as "y", and the gradient of each input and weight under its name."""
+    out = {name: np.zeros_like(value) for name, value in weights.items()}
+    out |= {"y": np.zeros_like(x), "x": np.zeros_like(x), "scores": np.zeros_like(scores)}
+    gated = activation in ("swiglu", "geglu")
+    for e, (up, down) in enumerate(zip(weights["up_weight"], weights["down_weight"], strict=True)):
+        token, choice = np.nonzero(ids == e)
+        score = scores[token, choice][:, None]
+        h = x[token] @ up + (weights["up_bias"][e] if "up_bias" in weights else 0)
+        gate, linear = np.split(h, 2, axis=1) if gated else (h, 1)
+        value, slope = curve(activation, gate)
+        rows = (value * linear) @ down + (weights["down_bias"][e] if "down_bias" in weights else 0)
+        np.add.at(out["y"], token, score * rows)
+
+        out["scores"][token, choice] = np.sum(y_grad[token] * rows, axis=1)
+        rows_grad = score * y_grad[token]
+        activated_grad = rows_grad @ down.T
+        h_grad = activated_grad * linear * slope
+        if gated:
+            h_grad = np.hstack([h_grad, activated_grad * value])
+        np.add.at(out["x"], token, h_grad @ up.T)
+        out["up_weight"][e] = x[token].T @ h_grad
+        out["down_weight"][e] = (value * linear).T @ rows_grad
+        if "up_bias" in weights:
+            out["up_bias"][e], out["down_bias"][e] = h_grad.sum(0), rows_grad.sum(0)
+    return out
+
+
+def layer(x, weights, y_grad, aux_grad, activation, top_k, renormalize, balance_weight):
+    """As `experts`, with "ids" and "aux", for the objective <y, y_grad> + aux_grad * aux."""
+    logits = x @ weights["router"]
+    tokens, num_experts = logits.shape
+    p = np.exp(logits - logits.max(1, keepdims=True))
+    p /= p.sum(1, keepdims=True)
+    ids = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    top = np.take_along_axis(p, ids, 1)
+    total = top.sum(1, keepdims=True) if renormalize else 1
+    out = experts(x, ids, top / total, weights, y_grad, activation)
+
+    share = number_count(ids, num_experts) / max(ids.size, 1)
+    aux_slope = balance_weight * num_experts * share / max(tokens, 1)
+    top_grad = out["scores"] / total
+    if renormalize:
+        top_grad -= np.sum(out["scores"] * top, axis=1, keepdims=True) / total**2
+    p_grad = np.zeros_like(p)
+    np.put_along_axis(p_grad, ids, top_grad, 1)
+    p_grad += aux_grad * aux_slope
+    logits_grad = p * (p_grad - np.sum(p * p_grad, axis=1, keepdims=True))
+    out["x"] += logits_grad @ weights["router"].T
+    return out | {"router": x.T @ logits_grad, "ids": ids, "aux": np.sum(p * aux_slope)}
