@@ -3,6 +3,7 @@
 from . import ops
 from .experts import Experts
 from .layer import MoE
-from .router import Router, RouterOptions, Routing, set_aux_loss_scale
+from .ops.fused import Routing
+from .router import Router, RouterOptions, set_aux_loss_scale
 
 __all__ = ["Experts", "MoE", "Router", "RouterOptions", "Routing", "ops", "set_aux_loss_scale"]

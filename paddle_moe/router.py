@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -13,6 +13,7 @@ from .checks import require_choice, require_count, require_factor, require_flag
 from .compat import TENSOR_TYPES
 from .experts import GEMM_CHOICES
 from .ops import fused
+from .ops.fused import Routing
 from .ops.library import native
 
 
@@ -33,20 +34,6 @@ class RouterOptions:
         require_factor("balance_loss", self.balance_loss)
         if self.renormalize is not None:
             require_flag("renormalize", self.renormalize)
-
-
-class Routing(NamedTuple):
-    """A router's decision.
-
-    Attributes:
-        ids: `[..., top_k]` int64, best first.
-        scores: `[..., top_k]` float32, or float64 in a float64 layer.
-        aux_loss: The weighted balance loss, a scalar of the scores' type.
-    """
-
-    ids: Tensor
-    scores: Tensor
-    aux_loss: Tensor
 
 
 class Router(nn.Layer):
@@ -95,19 +82,17 @@ class Router(nn.Layer):
         balance_weight = float(self.options.balance_loss)
         adds_gradient = self.training and balance_weight > 0 and not return_aux
         renormalize = self.options.renormalize
-        ids, scores, loss = fused.route(
+        return fused.route(
             x,
             self.weight,
             self._loss_scale if adds_gradient else None,
             scale_is_assumed=adds_gradient and not self._loss_scale_is_set,
+            detach_loss=not return_aux,
             top_k=self.top_k,
             renormalize=self.top_k > 1 if renormalize is None else renormalize,
             balance_weight=balance_weight,
             portable=self._portable,
         )
-        if not return_aux:
-            loss.stop_gradient = True
-        return Routing(ids, scores, loss)
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""

@@ -5,6 +5,7 @@
 
 #include "bindings/checks.h"
 #include "bindings/compat.h"
+#include "bindings/cuda/gpu_scope.h"
 #include "kernels/routing.h"
 #include "kernels/task.h"
 
@@ -45,7 +46,7 @@ inline bool IsWanted(int wanted_grads, int input) { return wanted_grads >> input
 class Device {
  public:
   Device(const char* name, const Tensor& first, bool portable = false)
-      : name_(name), portable_(portable) {
+      : name_(name), first_(first), portable_(portable) {
     Require(IsPresent(first), name, " holds no data");
     place_ = first.place();
     Require(first.is_cpu() || first.is_gpu(), name, " must be on a CPU or a CUDA GPU, got ",
@@ -88,13 +89,14 @@ class Device {
   template <typename Task>
   void Launch(const Task& task) const {
     if (IsCpu()) return Run(task, Cpu{});
-#ifdef PADDLE_WITH_CUDA
+#ifdef PADDLE_MOE_WITH_CUDA
     std::vector<Tensor> scratch;
     const auto allocate = [&](size_t bytes) {
       return Data(scratch.emplace_back(Empty({static_cast<int64_t>(bytes)}, DataType::UINT8)));
     };
     try {
-      Run(task, Gpu{paddle::GetCurrentCUDAStream(place_)->raw_stream(), portable_, allocate});
+      const GpuScope scope(place_.GetDeviceId());
+      Run(task, Gpu{scope.Stream(first_), portable_, allocate});
     } catch (const std::runtime_error& error) {
       PADDLE_THROW(phi::errors::External("%s", error.what()));
     }
@@ -107,6 +109,7 @@ class Device {
   bool IsCpu() const { return place_.GetType() == phi::AllocationType::CPU; }
 
   const char* name_;
+  const Tensor& first_;
   bool portable_;
   paddle::Place place_;
 };

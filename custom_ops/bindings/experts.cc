@@ -49,6 +49,8 @@ struct Experts {
     RequireBetween("num_experts", num_experts, 1, kMaxExperts);
     RequireBetween("d_hidden", d_hidden, 1, kMaxWidth);
     RequireBetween("d_model", d_model, 1, kMaxWidth);
+    RequireBetween("num_experts * the widest layer", num_experts * std::max(d_model, d_up), 1,
+                   INT32_MAX);
     RequireShape("up_weight", up, {num_experts, d_model, d_up});
     if (const Shapes bias{biases...}; !bias.empty()) {
       RequireShape("up_bias", bias[0], {num_experts, d_up});

@@ -14,7 +14,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("max_width") = kMaxWidth;
   module.def("load_blas", cpu::LoadBlas);
   module.def("take_inference_error", [] { return std::exchange(inference_error, ""); });
-#ifdef PADDLE_WITH_CUDA
+#ifdef PADDLE_MOE_WITH_CUDA
   module.def("uses_wgmma", [](int device, bool is_16_bit, int32_t d_model, int32_t d_hidden) {
     return UsesWgmma(device, is_16_bit ? DType::kBfloat16 : DType::kFloat32, {d_model, d_hidden});
   });

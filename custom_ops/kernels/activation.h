@@ -22,14 +22,31 @@ struct Point {
   Real slope;
 };
 
+// On a GPU these take one or two instructions, and are good to a few units in the last place.
+template <typename Real>
+MOE_HOST_DEVICE Real Exp(Real x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+#else
+  return std::exp(x);
+#endif
+}
+
+template <typename Real>
+MOE_HOST_DEVICE Real Reciprocal(Real x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
 struct Silu {
   template <typename Real>
   MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
-#ifdef __CUDA_ARCH__
-    const Real sigmoid = __fdividef(1, 1 + __expf(-x));
-#else
-    const Real sigmoid = 1 / (1 + std::exp(-x));
-#endif
+    const Real sigmoid = Reciprocal(1 + Exp(-x));
     const Real value = x * sigmoid;
     return {value, sigmoid + value * (1 - sigmoid)};
   }
@@ -40,8 +57,20 @@ struct Gelu {
   MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
     constexpr Real kInverseSqrt2 = 0.70710678118654752;
     constexpr Real kInverseSqrt2Pi = 0.39894228040143268;
-    const Real cdf = (1 + std::erf(x * kInverseSqrt2)) / 2;
-    return {x * cdf, cdf + x * kInverseSqrt2Pi * std::exp(-x * x / 2)};
+    const Real bell = Exp(Real{-0.5} * x * x);
+    Real cdf;
+    if constexpr (sizeof(Real) == sizeof(double)) {
+      cdf = std::erfc(-x * kInverseSqrt2) / 2;
+    } else {
+      // Abramowitz and Stegun 7.1.26, within 1e-7. It shares its exponential with the slope.
+      const Real t = Reciprocal(1 + 0.3275911f * kInverseSqrt2 * std::abs(x));
+      const Real series =
+          0.254829592f +
+          t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+      const Real tail = 0.5f * t * series * bell;
+      cdf = x < 0 ? tail : 1 - tail;
+    }
+    return {x * cdf, cdf + x * kInverseSqrt2Pi * bell};
   }
 };
 

@@ -15,15 +15,15 @@ struct Weights {
   bool transposed = false;
 };
 
-// output = input @ weights + bias
+// output = input @ weights + bias. At most one of: a bias, transposed weights, a wide output.
 struct Project {
   DType dtype;
   Groups groups;
-  Rows input;
+  Rows input;  // Takes no index.
   Weights weights;
   const void* bias = nullptr;  // [groups, width]
   void* output;                // [rows, width]
-  bool wide_output = false;    // float32 from 16-bit operands; takes no bias.
+  bool wide_output = false;    // float32 from 16-bit operands.
 };
 
 // pre_activation = input @ weights + bias;  activated = activation(pre_activation)

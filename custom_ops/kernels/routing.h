@@ -11,8 +11,8 @@ struct Slots {
   int32_t num_experts;
 
   // The slot's expert, or -1.
-  MOE_HOST_DEVICE int32_t Expert(int64_t slot) const {
-    const int64_t id = ids[slot];
+  MOE_HOST_DEVICE int32_t Expert(int64_t slot) const { return ExpertOf(ids[slot]); }
+  MOE_HOST_DEVICE int32_t ExpertOf(int64_t id) const {
     return id >= 0 && id < num_experts ? static_cast<int32_t>(id) : -1;
   }
 };
@@ -32,7 +32,7 @@ struct SortSlots {
   Reals scores = {};             // [size]; optional, with row_scores
   Reals row_scores = {};         // [size]
 
-  MOE_HOST_DEVICE void Place(int32_t slot, int32_t row) const {
+  MOE_HOST_DEVICE void Record(int32_t slot, int32_t /*expert*/, int32_t row) const {
     if (slot_rows) slot_rows[slot] = row;
     if (row < 0) return;
     row_tokens.Set(row, slot / top_k);
@@ -47,7 +47,7 @@ struct PruneSlots {
   Integers pruned;  // [size]
 
   // `rank` counts the earlier slots of the same expert.
-  MOE_HOST_DEVICE void Judge(int32_t slot, int32_t expert, int32_t rank) const {
+  MOE_HOST_DEVICE void Record(int32_t slot, int32_t expert, int32_t rank) const {
     pruned.Set(slot, expert >= 0 && rank < quotas[expert] ? expert : -1);
   }
 };

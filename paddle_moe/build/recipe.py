@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
+import subprocess
 import sysconfig
-from pathlib import Path
 
 import pybind11
 from ninja import ninja_syntax
@@ -42,19 +43,17 @@ def write_recipe(target: Target, ninja: ninja_syntax.Writer) -> None:
     link = [f"-L{target.paddle.root}/base", "-l:libpaddle.so", "-ldl"]
     if target.archs:
         nvcc = _find_nvcc()
-        toolkit = Path(nvcc).resolve().parents[1]
-        # The second is where conda keeps a toolkit.
-        roots = [toolkit, *toolkit.glob("targets/*")]
-        host += ["-DPADDLE_WITH_CUDA", *(f"-isystem{root}/include" for root in roots)]
-        link += [f"-L{root}/{folder}" for root in roots for folder in ("lib64", "lib")]
-        link += ["-lcudart_static", "-lrt", "-lpthread"]
+        host += ["-DPADDLE_MOE_WITH_CUDA", *_toolkit_flags(nvcc, "INCLUDES")]
+        link += [*_toolkit_flags(nvcc, "LIBRARIES"), "-lcudart_static", "-lrt", "-lpthread"]
 
         cuda = [nvcc, *_COMMON_FLAGS, "-O3", "-ccbin", cxx, "-Xcompiler", ",".join(_HOST_FLAGS)]
         if HOPPER in target.archs:
             cuda.append("-DPADDLE_MOE_WITH_SM90")
             compile_all("sm90", "kernels/sm90/*.cu", [*cuda, _gencode("90a")])
-        compile_all("cuda", "kernels/cuda/*.cu", [*cuda, *map(_gencode, target.archs)])
-    compile_all("binding", "bindings/*.cc", [*host, "-O2", *_binding_flags(target)])
+        for folder in ("portable", "cuda"):
+            compile_all(folder, f"kernels/{folder}/*.cu", [*cuda, *map(_gencode, target.archs)])
+    bindings = "bindings/**/*.cc" if target.archs else "bindings/*.cc"
+    compile_all("binding", bindings, [*host, "-O2", *_binding_flags(target)])
     compile_all("cpu", "kernels/cpu/*.cc", [*host, "-O3", "-fno-math-errno"])
     ninja.rule("link", f"{_shell([cxx])} -shared $in {_shell(link)} -o $out", description="$out")
     ninja.build(LIBRARY, "link", objects)
@@ -74,6 +73,12 @@ def _binding_flags(target: Target) -> list[str]:
 def _gencode(arch: int | str) -> str:
     # No PTX: a kernel compiled for an older card lacks the waits that newer ones launch it with.
     return f"-gencode=arch=compute_{arch},code=sm_{arch}"
+
+
+def _toolkit_flags(nvcc: str, variable: str) -> list[str]:
+    # nvcc knows where its toolkit is; its own path may be that of a wrapper.
+    plan = subprocess.getoutput(shlex.join([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]))
+    return shlex.split(" ".join(re.findall(rf"^#\$ \w*{variable}=(.*)", plan, re.M)))
 
 
 def _find_nvcc() -> str:

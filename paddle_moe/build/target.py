@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import shutil
+import subprocess
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +92,15 @@ def target_for(paddle: Paddle, cards: tuple[int, ...] = ()) -> Target:
     usable_cards = {arch for arch in cards if arch >= OLDEST_ARCH}
     archs = usable_cards | parse_archs(os.environ.get("PADDLE_MOE_CUDA_ARCHS", ""))
     return Target(paddle, tuple(sorted(archs)) or DEFAULT_ARCHS)
+
+
+def visible_cards() -> tuple[int, ...]:
+    """Return the compute capabilities of this machine's GPUs, as the driver reports them."""
+    if shutil.which("nvidia-smi") is None:
+        return ()
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    report = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    return tuple(int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", report, re.M))
 
 
 def parse_archs(text: str) -> set[int]:

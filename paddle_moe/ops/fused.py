@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -14,6 +15,20 @@ from .library import native, run_op
 _CAST_BY_AMP = ("float32", "float16", "bfloat16")
 
 
+class Routing(NamedTuple):
+    """A router's decision.
+
+    Attributes:
+        ids: `[..., top_k]` int64, best first.
+        scores: `[..., top_k]` float32, or float64 in a float64 layer.
+        aux_loss: The weighted balance loss, a scalar of the scores' type.
+    """
+
+    ids: Tensor
+    scores: Tensor
+    aux_loss: Tensor
+
+
 @same_in_every_mode
 def route(
     x: Tensor,
@@ -21,11 +36,12 @@ def route(
     loss_scale: Tensor | None,
     *,
     scale_is_assumed: bool,
+    detach_loss: bool,
     top_k: int,
     renormalize: bool,
     balance_weight: float,
     portable: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Routing:
     """Return ids, scores and the weighted balance loss.
 
     Given `loss_scale`, the backward pass takes that for the gradient of the loss.
@@ -44,7 +60,9 @@ def route(
         [top_k, renormalize, balance_weight, portable, wanted],
     )
     ids.stop_gradient = True
-    return ids, scores, loss
+    if detach_loss:
+        loss.stop_gradient = True
+    return Routing(ids, scores, loss)
 
 
 @same_in_every_mode

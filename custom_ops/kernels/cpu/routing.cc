@@ -28,7 +28,7 @@ void Run(const SortSlots& task, Cpu) {
   std::vector<int32_t> next_row(task.offsets, task.offsets + counts.size());
   for (int32_t slot = 0; slot < task.slots.size; ++slot) {
     const int32_t expert = task.slots.Expert(slot);
-    task.Place(slot, expert < 0 ? -1 : next_row[expert]++);
+    task.Record(slot, expert, expert < 0 ? -1 : next_row[expert]++);
   }
 }
 
@@ -36,7 +36,7 @@ void Run(const PruneSlots& task, Cpu) {
   std::vector<int32_t> seen(task.slots.num_experts);
   for (int32_t slot = 0; slot < task.slots.size; ++slot) {
     const int32_t expert = task.slots.Expert(slot);
-    task.Judge(slot, expert, expert < 0 ? -1 : seen[expert]++);
+    task.Record(slot, expert, expert < 0 ? -1 : seen[expert]++);
   }
 }
 

@@ -1,0 +1,130 @@
+"""PyTorch's MoE layers, timed in a process of their own; prints one JSON line for each figure.
+
+dense    The ceiling: the two batched cuBLAS products on even groups, and nothing else.
+grouped  `torch._grouped_mm`, with separate routing, permutation, activation and combine.
+sonic    SonicMoE, with its default tiles. Gated shapes only.
+
+Each is replayed from a CUDA graph, so none pays for Python.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .shapes import SHAPES, Shape
+from .timing import Step, median_ms
+
+# A forward pass, and the tensors that it has gradients for.
+Peer = tuple[Callable[[], Sequence[Tensor]], list[Tensor]]
+
+
+def leaf(*size: int, scale: float = 0.02) -> Tensor:
+    return torch.empty(size, device="cuda", dtype=torch.bfloat16).normal_(0, scale).requires_grad_()
+
+
+def layer_leaves(shape: Shape) -> list[Tensor]:
+    """The input, the router, and the up and down weights in PyTorch's [out, in] order."""
+    return [
+        leaf(shape.tokens, shape.d_model, scale=1),
+        leaf(shape.experts, shape.d_model),
+        leaf(shape.experts, shape.d_up, shape.d_model),
+        leaf(shape.experts, shape.d_model, shape.d_hidden),
+    ]
+
+
+def dense(shape: Shape) -> Peer:
+    up, down = layer_leaves(shape)[2:]
+    rows = shape.tokens * shape.top_k // shape.experts
+    a, b = (leaf(shape.experts, rows, width, scale=1) for width in (shape.d_model, shape.d_hidden))
+    return lambda: (torch.bmm(a, up.mT), torch.bmm(b, down.mT)), [a, b, up, down]
+
+
+def grouped_layer(
+    top_k: int, x: Tensor, router: Tensor, up: Tensor, down: Tensor, *biases: Tensor
+) -> Tensor:
+    top_logits, ids = (x @ router.T).topk(top_k)
+    row_experts, row_slots = ids.flatten().sort()
+    every_expert = torch.arange(len(router), device=x.device)
+    ends = torch.searchsorted(row_experts, every_expert, right=True, out_int32=True)
+    hidden = torch._grouped_mm(x.index_select(0, row_slots // top_k), up.mT, ends)
+    if biases:
+        activated = functional.gelu(hidden + biases[0].index_select(0, row_experts))
+    else:
+        gate, linear = hidden.chunk(2, dim=-1)
+        activated = functional.silu(gate) * linear
+    rows = torch._grouped_mm(activated, down.mT, ends)
+    if biases:
+        rows = rows + biases[1].index_select(0, row_experts)
+    by_slot = rows.index_select(0, row_slots.argsort()).unflatten(0, ids.shape)
+    return (by_slot * top_logits.softmax(-1)[..., None]).sum(1)
+
+
+def grouped(shape: Shape) -> Peer:
+    leaves = layer_leaves(shape)
+    if not shape.gated:
+        leaves += [leaf(shape.experts, shape.d_up), leaf(shape.experts, shape.d_model)]
+    return lambda: [grouped_layer(shape.top_k, *leaves)], leaves
+
+
+def sonic(shape: Shape) -> Peer:
+    from quack.autotuner import Autotuner
+    from sonicmoe import moe_TC_softmax_topk_layer
+
+    # Its search for tiles takes many minutes for each shape.
+    Autotuner.__call__ = lambda tuner, *args, **kwargs: tuner.fn(*args, config=None, **kwargs)
+    x, router, up, down = leaves = layer_leaves(shape)
+
+    def forward() -> Sequence[Tensor]:
+        weights = (up.permute(1, 2, 0), None, down.permute(1, 2, 0), None)
+        stream = torch.cuda.current_stream().cuda_stream
+        return moe_TC_softmax_topk_layer(
+            x, router, *weights, shape.top_k, stream, is_inference_mode_enabled=not shape.trains
+        )[:1]
+
+    return forward, leaves
+
+
+def replay_ms(step: Step) -> float:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step()  # Compiles, outside the capture.
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return median_ms(graph.replay, torch.cuda.synchronize)
+
+
+def measure(peer: Peer, trains: bool) -> dict[str, float]:
+    forward, leaves = peer
+    if not trains:
+        with torch.no_grad():
+            return dict.fromkeys(("step_ms", "forward_ms"), replay_ms(forward))
+    output_grads = [torch.randn_like(output) for output in forward()]
+    step_ms = replay_ms(lambda: torch.autograd.grad(forward(), leaves, output_grads))
+    before = torch.cuda.memory_allocated()
+    outputs = forward()
+    held_mib = (torch.cuda.memory_allocated() - before) / 2**20
+    del outputs
+    return {"step_ms": step_ms, "forward_ms": replay_ms(forward), "held_mib": held_mib}
+
+
+def main(peers: str, *shapes: str) -> None:
+    for name in shapes:
+        shape = SHAPES[name]
+        for peer in peers.split(","):
+            if peer == "sonic" and not shape.gated:
+                continue
+            torch.manual_seed(0)
+            build = {"dense": dense, "grouped": grouped, "sonic": sonic}[peer]
+            figures = measure(build(shape), shape.trains)
+            print(json.dumps({"shape": name, "layer": peer, **figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

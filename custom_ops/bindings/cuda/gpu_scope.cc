@@ -1,0 +1,25 @@
+#include "bindings/cuda/gpu_scope.h"
+
+#define PADDLE_WITH_CUDA
+#include <cuda_runtime_api.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "paddle/phi/api/include/tensor.h"
+
+namespace paddle_moe {
+
+GpuScope::GpuScope(int device) {
+  cudaError_t status = cudaGetDevice(&previous_);
+  if (status == cudaSuccess) status = cudaSetDevice(device);
+  if (status == cudaSuccess) return;
+  throw std::runtime_error("paddle_moe cannot use GPU " + std::to_string(device) + ": " +
+                           cudaGetErrorString(status));
+}
+
+GpuScope::~GpuScope() { cudaSetDevice(previous_); }
+
+void* GpuScope::Stream(const paddle::Tensor& on_device) const { return on_device.stream(); }
+
+}  // namespace paddle_moe

@@ -1,0 +1,189 @@
+// What becomes of a product before it reaches memory. The portable and the Hopper GEMM share these.
+//
+// An epilogue takes one pack at a time, in two steps, so that its own reads can fly meanwhile:
+//   inputs = Fetch(site);  ...  Finish(site, inputs, products);
+// A warp calls both with all its lanes, and neighbouring lanes hold neighbouring packs of a row.
+// With kParts = 2, `products` holds the same columns of the gate half and of the up half.
+#pragma once
+
+#include "kernels/cuda/pack.cuh"
+#include "kernels/gemm.h"
+
+namespace paddle_moe::cuda {
+
+// GEMMs hand over their columns in stripes of this width (which covers all parts).
+constexpr int kStripeColumns = 128;
+
+template <bool kAligned>
+struct Site : Extent<kAligned> {
+  int32_t group;
+  int32_t row;
+  int32_t column;
+};
+
+template <typename T>
+__device__ __forceinline__ Pack<T> Add(const Pack<T>& a, const Pack<T>& b) {
+  Floats sum = Widen(a);
+  const Floats other = Widen(b);
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) sum.at[i] += other.at[i];
+  return Round<T>(sum);
+}
+
+template <typename T, bool kBiased = false>
+struct StoreEpilogue {
+  using Value = T;
+  static constexpr int kParts = 1;
+  static constexpr int kPacksPerStep = 4;  // How many fit in the shadow of one Hopper MMA step.
+
+  Matrix<T> output;
+  Matrix<const T> bias = {};
+
+  template <typename Site>
+  __device__ __forceinline__ Pack<T> Fetch(const Site& site) const {
+    return kBiased ? site.Load(bias.At(site.group, site.column)) : Pack<T>{};
+  }
+
+  template <typename Site>
+  __device__ __forceinline__ void Finish(const Site& site, const Pack<T>& bias_pack,
+                                         const Pack<T> (&products)[1]) const {
+    site.Store(output.At(site.row, site.column),
+               kBiased ? Add(products[0], bias_pack) : products[0]);
+  }
+};
+
+template <typename T, bool kGated>
+struct ActivateEpilogue {
+  using Value = T;
+  static constexpr int kParts = kGated ? 2 : 1;
+  static constexpr int kPacksPerStep = 1;
+
+  struct Inputs {
+    Pack<T> bias[kParts];
+  };
+
+  int32_t width;  // Of one part.
+  Matrix<const T> bias;
+  Matrix<T> pre_activation;
+  Matrix<T> activated;
+  Curve curve;
+
+  explicit ActivateEpilogue(const ProjectAndActivate& task)
+      : width(task.weights.width / kParts),
+        bias(task.bias, kParts * width),
+        pre_activation(task.pre_activation, kParts * width),
+        activated(task.activated, width),
+        curve(task.activation.curve) {}
+
+  template <typename Site>
+  __device__ __forceinline__ Inputs Fetch(const Site& site) const {
+    Inputs inputs = {};
+    if (!bias.data) return inputs;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      inputs.bias[part] = site.Load(bias.At(site.group, site.column + part * width));
+    }
+    return inputs;
+  }
+
+  template <typename Site>
+  __device__ __forceinline__ void Finish(const Site& site, const Inputs& inputs,
+                                         const Pack<T> (&products)[kParts]) const {
+    // The activation sees the rounded values, as the backward pass will.
+    Floats pre[kParts], out;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const Pack<T> pack = bias.data ? Add(products[part], inputs.bias[part]) : products[part];
+      if (pre_activation.data) {
+        site.Store(pre_activation.At(site.row, site.column + part * width), pack);
+      }
+      pre[part] = Widen(pack);
+    }
+    WithCurve(curve, [&](auto function) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        out.at[i] = function(pre[0].at[i]).value * (kGated ? pre[kParts - 1].at[i] : 1);
+      }
+    });
+    site.Store(activated.At(site.row, site.column), Round<T>(out));
+  }
+};
+
+template <typename T, bool kGated>
+struct BackpropEpilogue {
+  using Value = T;
+  static constexpr int kParts = 1;
+  static constexpr int kPacksPerStep = 1;
+  static constexpr int kHalves = kGated ? 2 : 1;
+  static_assert(kScorePartWidth == kStripeColumns, "a row's lanes must span one score part");
+
+  struct Inputs {
+    Pack<T> pre[kHalves];
+    float score;
+  };
+
+  int32_t width;  // Of one half.
+  Matrix<const T> pre_activation;
+  const float* row_scores;
+  Matrix<T> pre_activation_grads;
+  Matrix<T> scored_activated;
+  Matrix<float> score_grad_parts;
+  Curve curve;
+
+  explicit BackpropEpilogue(const BackpropActivation& task)
+      : width(task.weights.width),
+        pre_activation(task.pre_activation, kHalves * width),
+        row_scores(static_cast<const float*>(task.row_scores)),
+        pre_activation_grads(task.pre_activation_grads, kHalves * width),
+        scored_activated(task.scored_activated, width),
+        score_grad_parts(task.score_grad_parts, CeilDiv(width, kScorePartWidth)),
+        curve(task.activation.curve) {}
+
+  template <typename Site>
+  __device__ __forceinline__ Inputs Fetch(const Site& site) const {
+    Inputs inputs;
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      inputs.pre[half] = site.Load(pre_activation.At(site.row, site.column + half * width));
+    }
+    inputs.score = row_scores[site.count > 0 ? site.row : 0];
+    return inputs;
+  }
+
+  template <typename Site>
+  __device__ __forceinline__ void Finish(const Site& site, const Inputs& inputs,
+                                         const Pack<T> (&products)[1]) const {
+    Pack<T> gate_grads, up_grads, scored;
+    float score_grad = 0;  // Columns past the width add nothing: every curve is 0 at 0.
+    WithCurve(curve, [&](auto function) {
+      const Floats grads = Widen(products[0]);
+      const Floats gate = Widen(inputs.pre[0]), up = Widen(inputs.pre[kHalves - 1]);
+      Floats gate_values, up_values, scored_values;
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        const Point<float> point = function(gate.at[i]);
+        const float factor = kGated ? up.at[i] : 1, activated = point.value * factor;
+        const float grad = inputs.score * grads.at[i];
+        score_grad += grads.at[i] * activated;
+        gate_values.at[i] = grad * factor * point.slope;
+        up_values.at[i] = grad * point.value;
+        scored_values.at[i] = inputs.score * activated;
+      }
+      gate_grads = Round<T>(gate_values);
+      up_grads = Round<T>(up_values);
+      scored = Round<T>(scored_values);
+    });
+    site.Store(pre_activation_grads.At(site.row, site.column), gate_grads);
+    if (kGated) site.Store(pre_activation_grads.At(site.row, site.column + width), up_grads);
+    site.Store(scored_activated.At(site.row, site.column), scored);
+
+    constexpr int kLanesPerPart = kScorePartWidth / kPackSize;
+    score_grad = LaneSum<kLanesPerPart>(score_grad);
+    if (site.count > 0 && threadIdx.x % kLanesPerPart == 0) {
+      *score_grad_parts.At(site.row, static_cast<uint32_t>(site.column) / kScorePartWidth) =
+          score_grad;
+    }
+  }
+};
+
+}  // namespace paddle_moe::cuda

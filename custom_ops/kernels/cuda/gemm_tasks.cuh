@@ -1,0 +1,87 @@
+// Each GEMM task as a product and an epilogue. A family of kernels (portable, or Hopper) provides
+//   Multiply<T, kGathers, kTransposed>(groups, input, weights, epilogue, gpu)   ragged rows
+//   Sum<T, kTransposed>(groups, tokens, rows, epilogue, gpu)                    ragged reduction
+// and gets every task from them. `kGathers` says that the input may have an index.
+#pragma once
+
+#include "kernels/cuda/epilogues.cuh"
+#include "kernels/gemm.h"
+
+namespace paddle_moe::cuda {
+
+// A weight gradient in float32, untransposed.
+struct WideWeightGradient : WeightGradient {};
+
+template <typename Family, typename T>
+struct GemmTasks {
+  static void Run(const Project& task, const Gpu& gpu) {
+    const auto run = [&](auto transposed, const auto& epilogue) {
+      Family::template Multiply<T, false, decltype(transposed)::value>(task.groups, task.input,
+                                                                       task.weights, epilogue, gpu);
+    };
+    const int32_t width = task.weights.width;
+    if (task.wide_output) {
+      run(std::false_type{}, StoreEpilogue<float>{{task.output, width}});
+    } else if (task.bias) {
+      run(std::false_type{}, StoreEpilogue<T, true>{{task.output, width}, {task.bias, width}});
+    } else if (task.weights.transposed) {
+      run(std::true_type{}, StoreEpilogue<T>{{task.output, width}});
+    } else {
+      run(std::false_type{}, StoreEpilogue<T>{{task.output, width}});
+    }
+  }
+
+  static void Run(const ProjectAndActivate& task, const Gpu& gpu) {
+    const auto run = [&](const auto& epilogue) {
+      Family::template Multiply<T, true, false>(task.groups, task.input, task.weights, epilogue,
+                                                gpu);
+    };
+    task.activation.gated ? run(ActivateEpilogue<T, true>(task))
+                          : run(ActivateEpilogue<T, false>(task));
+  }
+
+  static void Run(const BackpropActivation& task, const Gpu& gpu) {
+    const auto run = [&](const auto& epilogue) {
+      Family::template Multiply<T, true, true>(task.groups, task.output_grads, task.weights,
+                                               epilogue, gpu);
+    };
+    task.activation.gated ? run(BackpropEpilogue<T, true>(task))
+                          : run(BackpropEpilogue<T, false>(task));
+  }
+
+  static void Run(const WeightGradient& task, const Gpu& gpu) {
+    task.transposed ? Sum<true, T>(task, gpu) : Sum<false, T>(task, gpu);
+  }
+
+  static void Run(const WideWeightGradient& task, const Gpu& gpu) { Sum<false, float>(task, gpu); }
+
+ private:
+  template <bool kTransposed, typename Output>
+  static void Sum(const WeightGradient& task, const Gpu& gpu) {
+    const StoreEpilogue<Output> store{
+        {task.output, kTransposed ? task.tokens.width : task.rows.width}};
+    Family::template Sum<T, kTransposed>(task.groups, task.tokens, task.rows, store, gpu);
+  }
+};
+
+// Each is compiled in a file of its own for each element type, so that they build side by side.
+template <typename T>
+struct PortableGemm {
+  template <typename Task>
+  static void Run(const Task&, const Gpu&);
+};
+
+template <typename T>
+struct HopperGemm {
+  template <typename Task>
+  static void Run(const Task&, const Gpu&);
+};
+
+#define MOE_INSTANTIATE_GEMM(Gemm, T)                                \
+  template void Gemm<T>::Run(const Project&, const Gpu&);            \
+  template void Gemm<T>::Run(const ProjectAndActivate&, const Gpu&); \
+  template void Gemm<T>::Run(const BackpropActivation&, const Gpu&); \
+  template void Gemm<T>::Run(const WeightGradient&, const Gpu&);     \
+  template void Gemm<T>::Run(const WideWeightGradient&, const Gpu&)
+
+}  // namespace paddle_moe::cuda

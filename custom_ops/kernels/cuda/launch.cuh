@@ -1,0 +1,108 @@
+// Starting kernels, and choosing their element type.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "kernels/task.h"
+
+namespace paddle_moe::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+inline void Check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Reported here, so the next launch need not trip over it.
+  throw std::runtime_error(std::string("paddle_moe: CUDA error: ") + cudaGetErrorString(status));
+}
+
+inline int CurrentDevice() {
+  int device;
+  Check(cudaGetDevice(&device));
+  return device;
+}
+
+inline int Attribute(cudaDeviceAttr attribute, int device = CurrentDevice()) {
+  int value;
+  Check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
+inline int NumMultiprocessors() { return Attribute(cudaDevAttrMultiProcessorCount); }
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster_size = 1;
+};
+
+// From Hopper on, a kernel starts while the one before it still runs, which hides the launch.
+// So every kernel must call this before it touches global memory.
+__device__ __forceinline__ void AwaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), Grid grid, const Gpu& gpu, const Arguments&... args) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
+  if (grid.shared_bytes > 0) {
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_bytes));
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
+
+  cudaLaunchConfig_t config = {};
+  config.gridDim = grid.blocks;
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(gpu.stream);
+  config.attrs = attributes;
+  const bool starts_early = Attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+  config.numAttrs = grid.cluster_size > 1 ? 2 : starts_early;
+  Check(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+// Blocks of 256 threads, enough for `count` items of `lanes` threads each.
+inline Grid Cover(int64_t count, int lanes = 1) {
+  constexpr int kThreads = 256;
+  return {dim3(CeilDiv(count * lanes, kThreads)), kThreads};
+}
+
+__device__ __forceinline__ int64_t ThreadIndex() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
+
+// The sum over each run of `kLanes` lanes, in every one of them. The whole warp must call it.
+template <int kLanes = kWarpSize, typename Value>
+__device__ __forceinline__ Value LaneSum(Value value) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
+// Calls `body` with a value of the C++ type that `dtype` stands for.
+template <typename Body>
+void WithElement(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat16: return body(__half{});
+    case DType::kBfloat16: return body(__nv_bfloat16{});
+    case DType::kFloat32: return body(float{});
+    default: throw std::logic_error("the GPU kernels take float16, bfloat16 and float32");
+  }
+}
+
+}  // namespace paddle_moe::cuda

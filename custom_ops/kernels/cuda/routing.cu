@@ -1,0 +1,220 @@
+// A stable counting sort in three steps: count the ids of each chunk, sum the counts over the
+// chunks, then rank each id within its chunk. Only integers are added, so every run agrees.
+#include <cub/block/block_scan.cuh>
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/routing.h"
+
+namespace paddle_moe::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kSlotsPerThread = 16;
+constexpr int kChunkSize = kThreads * kSlotsPerThread;
+// A block keeps counters for this many experts; further ones are another block's (blockIdx.y).
+constexpr int kWindowSize = 1024;
+
+// What a block cannot know from its own chunk. Null where one block sees everything.
+struct Counts {
+  int32_t* before_chunk = nullptr;  // [E, chunks]
+  int32_t* totals = nullptr;        // [E]
+};
+
+// A thread's slots. Each warp has a consecutive run of the chunk.
+__device__ int64_t SlotOf(int item) {
+  const int warp = threadIdx.x / kWarpSize;
+  return int64_t{blockIdx.x} * kChunkSize + (warp * kSlotsPerThread + item) * kWarpSize + Lane();
+}
+
+__device__ void LoadExperts(const Slots& slots, int32_t (&experts)[kSlotsPerThread]) {
+  const auto load = [&](const auto* ids) {
+#pragma unroll
+    for (int i = 0; i < kSlotsPerThread; ++i) {
+      experts[i] = slots.ExpertOf(SlotOf(i) < slots.size ? ids[SlotOf(i)] : -1);
+    }
+  };
+  slots.ids.is_wide ? load(static_cast<const int64_t*>(slots.ids.data))
+                    : load(static_cast<const int32_t*>(slots.ids.data));
+}
+
+struct Window {
+  int first, size;
+
+  __device__ explicit Window(const Slots& slots)
+      : first(blockIdx.y * kWindowSize), size(min(kWindowSize, slots.num_experts - first)) {}
+  __device__ bool Holds(int32_t expert) const { return unsigned(expert - first) < unsigned(size); }
+};
+
+__global__ void __launch_bounds__(kThreads) CountChunks(Slots slots, int32_t* table) {
+  __shared__ int32_t counts[kWindowSize];
+  const Window window(slots);
+  for (int e = threadIdx.x; e < window.size; e += kThreads) counts[e] = 0;
+  AwaitEarlierKernels();
+  int32_t experts[kSlotsPerThread];
+  LoadExperts(slots, experts);
+  __syncthreads();
+#pragma unroll
+  for (const int32_t expert : experts) {
+    if (window.Holds(expert)) atomicAdd(&counts[expert - window.first], 1);
+  }
+  __syncthreads();
+  for (int e = threadIdx.x; e < window.size; e += kThreads) {
+    table[int64_t{window.first + e} * gridDim.x + blockIdx.x] = counts[e];
+  }
+}
+
+using BlockScan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+// One block turns one expert's row of the table into its exclusive prefix sum.
+__global__ void __launch_bounds__(kThreads) SumChunks(int32_t* table, int chunks, Integers totals) {
+  __shared__ BlockScan::TempStorage storage;
+  AwaitEarlierKernels();
+  int32_t* row = table + int64_t{blockIdx.x} * chunks;
+  int32_t total = 0;
+  for (int first = 0; first < chunks; first += kThreads) {
+    const int chunk = first + threadIdx.x;
+    int32_t before, sum;
+    BlockScan(storage).ExclusiveSum(chunk < chunks ? row[chunk] : 0, before, sum);
+    if (chunk < chunks) row[chunk] = total + before;
+    total += sum;
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) totals.Set(blockIdx.x, total);
+}
+
+// The lanes whose key equals this lane's, found one bit at a time.
+__device__ unsigned LanesWithKey(unsigned key, int num_bits) {
+  unsigned lanes = kAllLanes;
+  for (int bit = 0; bit < num_bits; ++bit) {
+    const bool set = key >> bit & 1;
+    const unsigned vote = __ballot_sync(kAllLanes, set);
+    lanes &= set ? vote : ~vote;
+  }
+  return lanes;
+}
+
+// Each slot's rank among its expert's slots in this warp. Leaves the warp's counts in `counters`.
+__device__ void RankInWarp(const int32_t (&experts)[kSlotsPerThread], Window window,
+                           int32_t* counters, int32_t (&ranks)[kSlotsPerThread]) {
+#pragma unroll
+  for (int i = 0; i < kSlotsPerThread; ++i) {
+    const bool held = window.Holds(experts[i]);
+    const int key = held ? experts[i] - window.first : window.size;
+    const unsigned peers = LanesWithKey(key, 32 - __clz(window.size));
+    const int earlier_peers = __popc(peers & ((1u << Lane()) - 1));
+    ranks[i] = held ? counters[key] + earlier_peers : 0;
+    __syncwarp();
+    if (held && earlier_peers == 0) counters[key] = ranks[i] + __popc(peers);
+    __syncwarp();
+  }
+}
+
+// Turns the warps' counts into the rank of each warp's first slot of each expert. When sorting,
+// ranks run on from one expert to the next, which makes them rows.
+__device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Counts counts,
+                           int32_t* offsets) {
+  __shared__ BlockScan::TempStorage storage;
+  int32_t rows_so_far = 0;
+  for (int first = offsets ? 0 : window.first; first < window.first + window.size;
+       first += kThreads) {
+    const int expert = first + threadIdx.x, key = expert - window.first;
+    const bool held = window.Holds(expert);
+    int32_t start = 0;
+    if (offsets) {
+      int32_t total = counts.totals && (held || key < 0) ? counts.totals[expert] : 0, sum;
+      for (int w = 0; !counts.totals && held && w < kWarps; ++w) total += counters[w][key];
+      BlockScan(storage).ExclusiveSum(total, start, sum);
+      __syncthreads();
+      start += rows_so_far;
+      rows_so_far += sum;
+      if (held && blockIdx.x == 0) offsets[expert + 1] = start + total;
+      if (held && blockIdx.x == 0 && expert == 0) offsets[0] = 0;
+    }
+    if (!held) continue;
+    if (counts.before_chunk) start += counts.before_chunk[int64_t{expert} * gridDim.x + blockIdx.x];
+    for (int w = 0; w < kWarps; ++w) {
+      const int32_t count = counters[w][key];
+      counters[w][key] = start;
+      start += count;
+    }
+  }
+}
+
+__device__ int32_t* OffsetsOf(const SortSlots& task) { return task.offsets; }
+__device__ int32_t* OffsetsOf(const PruneSlots&) { return nullptr; }
+
+template <typename Task>
+__global__ void __launch_bounds__(kThreads) RankChunks(Task task, Counts counts) {
+  __shared__ int32_t counters[kWarps][kWindowSize];
+  int32_t* warp_counters = counters[threadIdx.x / kWarpSize];
+  const Window window(task.slots);
+  for (int e = Lane(); e < window.size; e += kWarpSize) warp_counters[e] = 0;
+  __syncwarp();
+  AwaitEarlierKernels();
+
+  int32_t experts[kSlotsPerThread], ranks[kSlotsPerThread];
+  LoadExperts(task.slots, experts);
+  RankInWarp(experts, window, warp_counters, ranks);
+  __syncthreads();
+  StartWarps(counters, window, counts, OffsetsOf(task));
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kSlotsPerThread; ++i) {
+    if (window.Holds(experts[i])) {
+      task.Record(SlotOf(i), experts[i], warp_counters[experts[i] - window.first] + ranks[i]);
+    } else if (experts[i] < 0 && blockIdx.y == 0 && SlotOf(i) < task.slots.size) {
+      task.Record(SlotOf(i), -1, -1);
+    }
+  }
+}
+
+template <typename Task>
+__global__ void ForEachItem(Task task) {
+  AwaitEarlierKernels();
+  if (ThreadIndex() < task.size) task(ThreadIndex());
+}
+
+Grid ChunkGrid(const Slots& slots) {
+  const int chunks = std::max(1, CeilDiv(slots.size, kChunkSize));
+  return {dim3(chunks, CeilDiv(slots.num_experts, kWindowSize)), kThreads};
+}
+
+// Fills `totals`, and returns each expert's count before each chunk.
+int32_t* Count(const Slots& slots, Integers totals, const Gpu& gpu) {
+  const Grid grid = ChunkGrid(slots);
+  const int chunks = grid.blocks.x;
+  int32_t* table = gpu.Scratch<int32_t>(int64_t{slots.num_experts} * chunks);
+  Launch(CountChunks, grid, gpu, slots, table);
+  Launch(SumChunks, {dim3(slots.num_experts), kThreads}, gpu, table, chunks, totals);
+  return table;
+}
+
+template <typename Task>
+void Rank(const Task& task, const Gpu& gpu) {
+  const Grid grid = ChunkGrid(task.slots);
+  Counts counts;
+  if (grid.blocks.x > 1 || grid.blocks.y > 1) {
+    counts.totals = gpu.Scratch<int32_t>(task.slots.num_experts);
+    counts.before_chunk = Count(task.slots, {counts.totals}, gpu);
+  }
+  Launch(RankChunks<Task>, grid, gpu, task, counts);
+}
+
+template <typename Task>
+void RunItems(const Task& task, const Gpu& gpu) {
+  Launch(ForEachItem<Task>, Cover(task.size), gpu, task);
+}
+
+}  // namespace
+}  // namespace paddle_moe::cuda
+
+namespace paddle_moe {
+
+void Run(const CountSlots& task, const Gpu& gpu) { cuda::Count(task.slots, task.counts, gpu); }
+void Run(const SortSlots& task, const Gpu& gpu) { cuda::Rank(task, gpu); }
+void Run(const PruneSlots& task, const Gpu& gpu) { cuda::Rank(task, gpu); }
+void Run(const GrantCapacity& task, const Gpu& gpu) { cuda::RunItems(task, gpu); }
+void Run(const DropSecondChoices& task, const Gpu& gpu) { cuda::RunItems(task, gpu); }
+
+}  // namespace paddle_moe

@@ -1,0 +1,3 @@
+#include "kernels/portable/gemm.cuh"
+
+MOE_INSTANTIATE_GEMM(paddle_moe::cuda::PortableGemm, __nv_bfloat16);

@@ -1,0 +1,220 @@
+// The grouped GEMM for every GPU from sm_75 on, every element type and every width.
+// One block makes one 128 x 128 tile.
+#pragma once
+
+#include "kernels/cuda/gemm_tasks.cuh"
+#include "kernels/portable/accumulator.cuh"
+
+namespace paddle_moe::portable {
+
+constexpr int kStages = 3;  // What fits the 64 KiB of sm_75.
+static_assert(kTileSize == kStripeColumns);
+
+template <typename Left, typename Right>
+union Shared {
+  struct {
+    Left left;
+    Right right;
+  } stages[kStages];
+  float strips[2 * kStripRows][kStripStride];
+};
+
+// Where a tile goes, and how much of it counts.
+struct Placement {
+  int32_t group;
+  int32_t row;
+  int32_t rows;
+  int32_t column;
+  int32_t columns;
+};
+
+template <typename Sums, typename Epilogue>
+__device__ __forceinline__ void Drain(const Sums& sums, float (*strips)[kStripStride],
+                                      Placement tile, const Epilogue& epilogue) {
+  constexpr int kPartWidth = kTileSize / Epilogue::kParts;
+  constexpr int kLanesPerRow = kPartWidth / kPackSize;
+  constexpr int kPasses = 2 * kStripRows * kLanesPerRow / kThreads;
+  const int column = threadIdx.x % kLanesPerRow * kPackSize;
+  const auto strip_row = [](int pass) { return (pass * kThreads + threadIdx.x) / kLanesPerRow; };
+
+#pragma unroll 1
+  for (int strip = 0; strip < kNumStrips && strip * kStripRows < tile.rows; ++strip) {
+    const auto site = [&](int pass) {
+      const int row = strip_row(pass) / kStripRows * kQuarter + strip * kStripRows +
+                      strip_row(pass) % kStripRows;
+      const int count = row < tile.rows ? tile.columns - column : 0;
+      return Site<false>{{count}, tile.group, tile.row + row, tile.column + column};
+    };
+    decltype(epilogue.Fetch(site(0))) inputs[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) inputs[pass] = epilogue.Fetch(site(pass));
+
+    __syncthreads();
+    float* mine = &strips[QuarterRow() / kQuarter * kStripRows][QuarterColumn()];
+#pragma unroll
+    for (int s = 0; s < kNumStrips; ++s) {  // Registers can only be named by constants.
+      if (s == strip) sums.StoreStrip(s, mine);
+    }
+    __syncthreads();
+
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      Pack<typename Epilogue::Value> products[Epilogue::kParts];
+#pragma unroll
+      for (int part = 0; part < Epilogue::kParts; ++part) {
+        const float* from = &strips[strip_row(pass)][part * kPartWidth + column];
+        const Pack<float> sums = *reinterpret_cast<const Pack<float>*>(from);
+        products[part] = Round<typename Epilogue::Value>(Widen(sums));
+      }
+      epilogue.Finish(site(pass), inputs[pass], products);
+    }
+  }
+}
+
+// `load(left, right, depth)` starts to fill the tiles of one step; it is called in order.
+template <typename T, typename Left, typename Right, typename Load, typename Epilogue>
+__device__ __forceinline__ void MultiplyTile(int32_t depth, Load load, Placement tile,
+                                             const Epilogue& epilogue) {
+  extern __shared__ __align__(128) char memory[];
+  auto& shared = *reinterpret_cast<Shared<Left, Right>*>(memory);
+  const int steps = CeilDiv(depth, kTileDepth<T>);
+  Accumulator<T, Left, Right> sums;
+  int filling = 0;
+#pragma unroll 1
+  for (int step = 1 - kStages; step < steps; ++step) {
+    AwaitCopies<kStages - 2>();
+    __syncthreads();
+    if (const int ahead = step + kStages - 1; ahead < steps) {
+      load(shared.stages[filling].left, shared.stages[filling].right, ahead * kTileDepth<T>);
+    }
+    CommitCopies();
+    filling = filling + 1 == kStages ? 0 : filling + 1;  // The oldest, which is now full.
+    if (step >= 0 && QuarterRow() < tile.rows) {
+      sums.Add(shared.stages[filling].left, shared.stages[filling].right);
+    }
+  }
+  Drain(sums, shared.strips, tile, epilogue);
+}
+
+// The sources of this thread's rows of a tile that starts at row `first`; -1 from `end` on.
+template <typename Operand>
+__device__ __forceinline__ void FindRows(const int32_t* index, int64_t first, int32_t end,
+                                         int32_t (&rows)[Operand::kPasses]) {
+#pragma unroll
+  for (int pass = 0; pass < Operand::kPasses; ++pass) {
+    const int64_t row = first + Operand::Row(pass);
+    rows[pass] = row >= end ? -1 : index ? index[row] : row;
+  }
+}
+
+// Row tiles are numbered so that no table is needed: each group gets room for one partial tile.
+__device__ __forceinline__ int FirstRowTile(const Groups& groups, int group) {
+  return groups.Begin(group) / kTileSize + group;
+}
+
+// Blocks that run together share weights across this many row tiles.
+constexpr int kBand = 8;
+
+template <typename T, bool kTransposed, typename Epilogue>
+__global__ void __launch_bounds__(kThreads, 2)
+    MultiplyRows(Groups groups, Rows input, Weights weights, Epilogue epilogue) {
+  using Left = Tile<T, true>;
+  using Right = Tile<T, kTransposed>;
+  constexpr int kPartWidth = kTileSize / Epilogue::kParts;
+  const int width = weights.width / Epilogue::kParts, depth = input.width;
+  const int column_tiles = CeilDiv(width, kPartWidth);
+  const int row_tile = blockIdx.x / (kBand * column_tiles) * kBand + blockIdx.x % kBand;
+  const int column = blockIdx.x / kBand % column_tiles * kPartWidth;
+  AwaitEarlierKernels();
+
+  int group = 0;
+  for (int end = groups.count; end - group > 1;) {
+    const int middle = (group + end) / 2;
+    (FirstRowTile(groups, middle) <= row_tile ? group : end) = middle;
+  }
+  const int64_t row =
+      groups.Begin(group) + int64_t{row_tile - FirstRowTile(groups, group)} * kTileSize;
+  const int32_t end = groups.End(group);
+  if (row >= end) return;
+
+  int32_t left_rows[Left::kPasses], right_rows[Right::kPasses];
+  FindRows<Left>(input.index, row, end, left_rows);
+  if constexpr (kTransposed) FindRows<Right>(nullptr, column, width, right_rows);
+  const T* matrix = static_cast<const T*>(weights.data) + int64_t{group} * depth * weights.width;
+  const auto load = [&](Left& left, Right& right, int first) {
+    const int at = first + Left::Column();
+    const bool aligned = depth % Left::kVector == 0;
+    left.Fill(static_cast<const T*>(input.data) + at, depth, left_rows, depth - at, aligned);
+    if constexpr (kTransposed) {
+      right.Fill(matrix + at, depth, right_rows, depth - at, aligned);
+    } else {
+      const int part = Right::Column() / kPartWidth, mine = column + Right::Column() % kPartWidth;
+      FindRows<Right>(nullptr, first, depth, right_rows);
+      right.Fill(matrix + part * width + mine, weights.width, right_rows, width - mine,
+                 width % Right::kVector == 0);
+    }
+  };
+  const Placement tile{group, static_cast<int32_t>(row), static_cast<int32_t>(end - row), column,
+                       width - column};
+  MultiplyTile<T, Left, Right>(depth, load, tile, epilogue);
+}
+
+template <typename T, typename Epilogue>
+__global__ void __launch_bounds__(kThreads, 2)
+    SumOuterProducts(Groups groups, Rows left_rows, Rows right_rows, Epilogue epilogue) {
+  using Operand = Tile<T, false>;
+  const int row_tiles = CeilDiv(left_rows.width, kTileSize);
+  const int column_tiles = CeilDiv(right_rows.width, kTileSize);
+  const int row = blockIdx.x % row_tiles * kTileSize;
+  const int column = blockIdx.x / row_tiles % column_tiles * kTileSize;
+  const int group = blockIdx.x / row_tiles / column_tiles;
+  AwaitEarlierKernels();
+  const int32_t begin = groups.Begin(group), end = groups.End(group);
+
+  // Each step looks up the next one's rows, so that it never waits for an index.
+  int32_t left_sources[Operand::kPasses], right_sources[Operand::kPasses];
+  FindRows<Operand>(left_rows.index, begin, end, left_sources);
+  FindRows<Operand>(right_rows.index, begin, end, right_sources);
+  const auto load = [&](Operand& left, Operand& right, int first) {
+    const auto fill = [&](Operand& operand, const Rows& rows, int origin, auto& sources) {
+      const int at = origin + Operand::Column();
+      operand.Fill(static_cast<const T*>(rows.data) + at, rows.width, sources, rows.width - at,
+                   rows.width % Operand::kVector == 0);
+      FindRows<Operand>(rows.index, int64_t{begin} + first + kTileDepth<T>, end, sources);
+    };
+    fill(left, left_rows, row, left_sources);
+    fill(right, right_rows, column, right_sources);
+  };
+  const Placement tile{group, group * left_rows.width + row, left_rows.width - row, column,
+                       right_rows.width - column};
+  MultiplyTile<T, Operand, Operand>(end - begin, load, tile, epilogue);
+}
+
+struct Family {
+  template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
+  static void Multiply(Groups groups, Rows input, Weights weights, Epilogue epilogue,
+                       const Gpu& gpu) {
+    const int64_t bands = CeilDiv(groups.max_rows / kTileSize + groups.count, kBand);
+    const int column_tiles = CeilDiv(weights.width, kTileSize);
+    const Grid grid{dim3(bands * kBand * column_tiles), kThreads,
+                    sizeof(Shared<Tile<T, true>, Tile<T, kTransposed>>)};
+    Launch(MultiplyRows<T, kTransposed, Epilogue>, grid, gpu, groups, input, weights, epilogue);
+  }
+
+  template <typename T, bool kTransposed, typename Epilogue>
+  static void Sum(Groups groups, Rows left, Rows right, Epilogue epilogue, const Gpu& gpu) {
+    if (kTransposed) std::swap(left, right);
+    const int64_t tiles = CeilDiv(left.width, kTileSize) * CeilDiv(right.width, kTileSize);
+    const Grid grid{dim3(groups.count * tiles), kThreads,
+                    sizeof(Shared<Tile<T, false>, Tile<T, false>>)};
+    Launch(SumOuterProducts<T, Epilogue>, grid, gpu, groups, left, right, epilogue);
+  }
+};
+
+}  // namespace paddle_moe::portable
+
+template <typename T>
+template <typename Task>
+void paddle_moe::cuda::PortableGemm<T>::Run(const Task& task, const Gpu& gpu) {
+  GemmTasks<portable::Family, T>::Run(task, gpu);
+}

@@ -1,0 +1,181 @@
+// How a finished tile leaves a consumer's registers.
+//
+// A drain accepts a tile at once, which frees the accumulators, and then feeds it to the epilogue a
+// few packs at a time, each while the tensor cores work on a step of the next tile:
+//   Accept(...);  then while IsBusy(): inputs = Fetch(); <start the MMAs>; Advance(inputs);
+#pragma once
+
+#include "kernels/cuda/epilogues.cuh"
+#include "kernels/sm90/schedule.cuh"
+
+namespace paddle_moe::sm90 {
+
+constexpr int kWarpRows = 16;
+constexpr int kWarpsPerConsumer = kBox / kWarpRows;
+constexpr int kWarpStagingBytes = kWarpRows * kStripeColumns * 2;
+
+struct Destination {
+  int32_t columns;         // Of one part, before any transposition.
+  int32_t rows_per_group;  // In the output; 0 where a tile's rows are already the output's.
+};
+
+// For 16-bit results. Of a tile's two stripes, one goes to shared memory, where it is regrouped
+// into packs, and the other waits its turn in registers. A warp has 4 KiB to itself, unless the
+// tile is transposed: then the warpgroup shares its 16 KiB, to write whole 128-byte lines.
+template <typename Epilogue, bool kTransposed>
+class StagedDrain {
+  using T = typename Epilogue::Value;
+  static constexpr int kParts = Epilogue::kParts, kPacks = Epilogue::kPacksPerStep;
+  static constexpr int kPartWidth = kStripeColumns / kParts;
+  static constexpr int kStagedRowBytes = (kTransposed ? kBox : kStripeColumns) * 2;
+  static constexpr int kStagedRows = kWarpStagingBytes / kStagedRowBytes;
+  static constexpr int kLanesPerRow = kStagedRowBytes / kChunkBytes / kParts;
+  static constexpr int kRowsPerPack = kWarpSize / kLanesPerRow;
+  static constexpr int kStripePairs = kStripeColumns / 4;
+
+ public:
+  static constexpr int kTileColumns = 2 * kStripeColumns;
+
+  struct Inputs {
+    decltype(std::declval<Epilogue>().Fetch(Site<true>{})) of[kPacks];
+  };
+
+  MOE_INLINE StagedDrain(const Epilogue& epilogue, const Destination& destination, uint32_t staging,
+                         int warp)
+      : epilogue_(epilogue),
+        destination_(destination),
+        staging_(staging + warp * kWarpStagingBytes),
+        warp_(warp) {}
+
+  MOE_INLINE bool IsBusy() const { return stripes_left_ > 0; }
+
+  MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
+    const int first = kTransposed ? warp_ / kWarpsPerConsumer * kBox : warp_ * kWarpRows;
+    const int group_row = tile.group * destination_.rows_per_group;
+    const int columns = destination_.columns - tile.column;
+    group_ = tile.group;
+    if constexpr (kTransposed) {
+      const int mine = warp_ % kWarpsPerConsumer * kStagedRows;
+      row_ = group_row + tile.column + mine, rows_ = columns - mine;
+      column_ = tile.row + first, columns_ = tile.rows - first;
+    } else {
+      row_ = group_row + tile.row + first, rows_ = tile.rows - first;
+      column_ = tile.column, columns_ = columns;
+    }
+    stripes_left_ = first >= tile.rows ? 0 : columns > kPartWidth ? 2 : 1;
+    // Also when idle, so that the compiler need not keep the old values beside the new.
+    RoundStripe(sums);
+    if (IsBusy()) Stage();
+    RoundStripe(sums + 2 * kStripePairs);
+  }
+
+  MOE_INLINE Inputs Fetch() const {
+    Inputs inputs;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) inputs.of[i] = epilogue_.Fetch(SiteOf(i));
+    return inputs;
+  }
+
+  MOE_INLINE void Advance(const Inputs& inputs) {
+    Pack<T> products[kPacks][kParts];
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        const int row = StagedRow(i), chunk = part * kLanesPerRow + Lane() % kLanesPerRow;
+        products[i][part] = {LoadShared(staging_ + row * kStagedRowBytes + Swizzle(row, chunk))};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) epilogue_.Finish(SiteOf(i), inputs.of[i], products[i]);
+
+    next_row_ += kPacks * kRowsPerPack;
+    // Warps that share their staging must all reach its barriers in the same step.
+    if (next_row_ < (kTransposed ? kStagedRows : min(kStagedRows, rows_))) return;
+    if (--stripes_left_ == 0) return;
+    Stage();
+    if constexpr (kTransposed) {
+      row_ += kStripeColumns, rows_ -= kStripeColumns;
+    } else {
+      column_ += kPartWidth, columns_ -= kPartWidth;
+    }
+  }
+
+ private:
+  MOE_INLINE void RoundStripe(const float* sums) {
+#pragma unroll
+    for (int i = 0; i < kStripePairs; ++i) held_[i] = RoundPair<T>(sums[2 * i], sums[2 * i + 1]);
+  }
+
+  MOE_INLINE void Sync() const {
+    kTransposed ? SyncWarpgroup(1 + warp_ / kWarpsPerConsumer) : __syncwarp();
+  }
+
+  // Moves the held stripe to shared memory, 16 columns at a time.
+  MOE_INLINE void Stage() {
+    const int lane = Lane(), member = warp_ % kWarpsPerConsumer;
+    const uint32_t base = staging_ - (kTransposed ? member * kWarpStagingBytes : 0);
+    Sync();
+#pragma unroll
+    for (int i = 0; i < kStripePairs / 4; ++i) {
+      const int row = kTransposed ? 16 * i + lane / 16 * 8 + lane % 8 : lane % 16;
+      const int chunk = kTransposed ? 2 * member + lane / 8 % 2 : 2 * i + lane / 16;
+      StoreMatrices<kTransposed>(base + row * kStagedRowBytes + Swizzle(row, chunk), held_ + 4 * i);
+    }
+    Sync();
+    next_row_ = 0;
+  }
+
+  MOE_INLINE int StagedRow(int pack) const {
+    return next_row_ + pack * kRowsPerPack + Lane() / kLanesPerRow;
+  }
+
+  MOE_INLINE Site<true> SiteOf(int pack) const {
+    const int row = StagedRow(pack), column = Lane() % kLanesPerRow * kPackSize;
+    return {{row < rows_ && column < columns_}, group_, row_ + row, column_ + column};
+  }
+
+  const Epilogue& epilogue_;
+  const Destination& destination_;
+  uint32_t staging_;
+  int warp_;  // Among both consumers' eight.
+  uint32_t held_[kStripePairs] = {};
+  int stripes_left_ = 0;  // The staged one, and the held one.
+  // The staged stripe's place in the output.
+  int32_t group_ = 0, row_ = 0, rows_ = 0, column_ = 0, columns_ = 0, next_row_ = 0;
+};
+
+// For float32 results, which are few: they go straight from the registers.
+class DirectDrain {
+ public:
+  static constexpr int kTileColumns = kStripeColumns;
+  struct Inputs {};
+
+  MOE_INLINE DirectDrain(const StoreEpilogue<float>& epilogue, const Destination& destination,
+                         uint32_t /*staging*/, int warp)
+      : epilogue_(epilogue), destination_(destination), warp_(warp) {}
+
+  MOE_INLINE bool IsBusy() const { return false; }
+  MOE_INLINE Inputs Fetch() const { return {}; }
+  MOE_INLINE void Advance(Inputs) {}
+
+  MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
+    const int first_row = tile.group * destination_.rows_per_group + tile.row;
+#pragma unroll
+    for (int i = 0; i < kTileColumns / 4; ++i) {
+      const int row = warp_ * kWarpRows + i % 2 * 8 + Lane() / 4;
+      const int column = tile.column + i / 2 * 8 + Lane() % 4 * 2;
+      float* to = epilogue_.output.At(first_row + row, column);
+      if (row < tile.rows && column < destination_.columns) {
+        *reinterpret_cast<float2*>(to) = {sums[2 * i], sums[2 * i + 1]};
+      }
+    }
+  }
+
+ private:
+  const StoreEpilogue<float>& epilogue_;
+  const Destination& destination_;
+  int warp_;
+};
+
+}  // namespace paddle_moe::sm90

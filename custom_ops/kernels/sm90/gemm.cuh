@@ -1,0 +1,66 @@
+// Puts the Hopper kernel together for each kind of product, and chooses its grid.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cuda/gemm_tasks.cuh"
+#include "kernels/sm90/mainloop.cuh"
+
+namespace paddle_moe::sm90 {
+
+template <typename G>
+Extents ExtentsOf(Groups groups, int32_t left_width, int32_t right_width, bool pairs) {
+  constexpr int kParts = decltype(G::epilogue)::kParts;
+  constexpr int kTileColumns = G::Drain::kTileColumns / kParts;
+  const int32_t columns = right_width / kParts;
+  if (const char* e = getenv("TUNE_PAIRS"))
+    pairs = e[0] == '0' ? false : e[0] == '1' && G::kLeftDeep ? true : pairs;
+  return {groups, left_width, columns, kTileColumns, CeilDiv(columns, kTileColumns), pairs ? 2 : 1};
+}
+
+template <typename G>
+void LaunchGemm(const G& gemm, int64_t max_row_tiles, const Gpu& gpu) {
+  const int cluster_size = gemm.extents.cluster_size;
+  const int64_t clusters =
+      std::min<int64_t>(NumMultiprocessors() / cluster_size,
+                        CeilDiv(max_row_tiles * gemm.extents.column_tiles, cluster_size));
+  const Grid grid{dim3(clusters * cluster_size), kThreads, sizeof(typename G::Shared),
+                  cluster_size};
+  Launch(GroupedGemm<G>, grid, gpu, gemm);
+}
+
+// A pair of blocks shares its right operand, but then moves at the pace of the slower one.
+struct Family {
+  template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
+  static void Multiply(Groups groups, Rows input, Weights weights, Epilogue epilogue,
+                       const Gpu& gpu) {
+    using Left = std::conditional_t<kGathers, RowGatherer<true>, RowLoader>;
+    using Right = WeightLoader<kTransposed, Epilogue::kParts>;
+    using G = Gemm<T, RowSchedule, Left, Right, Epilogue, false>;
+    const bool pairs = groups.max_rows / groups.count >= 2 * kTileRows;
+    const Extents extents = ExtentsOf<G>(groups, input.width, weights.width, pairs);
+    const G gemm{Left(input, groups.max_rows), Right(weights, groups.count, input.width), epilogue,
+                 extents, Destination{extents.columns, 0}};
+    LaunchGemm(gemm, groups.max_rows / kTileRows + std::min(groups.count, groups.max_rows), gpu);
+  }
+
+  template <typename T, bool kTransposed, typename Epilogue>
+  static void Sum(Groups groups, Rows tokens, Rows rows, Epilogue epilogue, const Gpu& gpu) {
+    using G = Gemm<T, SumSchedule, RowGatherer<false>, GroupLoader, Epilogue, kTransposed>;
+    const int64_t row_tiles = CeilDiv(tokens.width, kTileRows);
+    const G gemm{{tokens, groups.max_rows},
+                 {rows, groups.max_rows},
+                 epilogue,
+                 ExtentsOf<G>(groups, tokens.width, rows.width, /*pairs=*/row_tiles % 2 == 0),
+                 Destination{rows.width, kTransposed ? rows.width : tokens.width}};
+    LaunchGemm(gemm, groups.count * row_tiles, gpu);
+  }
+};
+
+}  // namespace paddle_moe::sm90
+
+template <typename T>
+template <typename Task>
+void paddle_moe::cuda::HopperGemm<T>::Run(const Task& task, const Gpu& gpu) {
+  GemmTasks<sm90::Family, T>::Run(task, gpu);
+}

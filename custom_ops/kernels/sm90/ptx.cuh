@@ -1,0 +1,135 @@
+// Hopper's instructions, one function each. Shared memory is named by its 32-bit address.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/pack.cuh"
+
+#define MOE_INLINE __device__ __forceinline__
+
+namespace paddle_moe::sm90 {
+
+using namespace cuda;
+
+MOE_INLINE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The same value, which the compiler now knows to be the same in every lane.
+MOE_INLINE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+MOE_INLINE bool ElectOneLane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+template <int kCount>
+MOE_INLINE void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+MOE_INLINE void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+MOE_INLINE void SyncCluster() {
+  asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
+}
+
+// Among the 128 threads that pass the same `id`, which must not be 0.
+MOE_INLINE void SyncWarpgroup(int id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
+
+// Barriers in shared memory.
+
+MOE_INLINE void InitBarrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+MOE_INLINE void PublishBarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+MOE_INLINE void AwaitPhase(uint32_t barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      "@!p bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+MOE_INLINE void ArriveAndExpect(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+MOE_INLINE void ArriveInBlock(uint32_t barrier, int cluster_rank) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(cluster_rank)
+      : "memory");
+}
+
+// Arrives once this thread's earlier CopyVector calls have landed.
+MOE_INLINE void ArriveAfterCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Copies into shared memory.
+
+// 16 bytes, or zeros.
+MOE_INLINE void CopyVector(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+MOE_INLINE void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+MOE_INLINE void CopyBox(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+      : "memory");
+}
+
+// To the same place in both blocks of the cluster, signalling the same barrier in each.
+MOE_INLINE void CopyBoxToPair(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+// Four 8 x 8 matrices from the MMA's register layout; lane i gives the address of row i.
+template <bool kTransposed>
+MOE_INLINE void StoreMatrices(uint32_t row, const uint32_t* pairs) {
+#define MOE_STMATRIX(suffix)                                              \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix                     \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),          \
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) \
+               : "memory")
+  if constexpr (kTransposed) {
+    MOE_STMATRIX(".trans");
+  } else {
+    MOE_STMATRIX("");
+  }
+#undef MOE_STMATRIX
+}
+
+MOE_INLINE uint4 LoadShared(uint32_t from) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(from)
+               : "memory");
+  return v;
+}
+
+}  // namespace paddle_moe::sm90

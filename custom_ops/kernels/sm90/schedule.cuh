@@ -1,0 +1,161 @@
+// Which tiles a block makes. Blocks are persistent and read the groups' lengths on the device.
+// Every producer warp walks its own copy of the schedule, with all its lanes.
+#pragma once
+
+#include "kernels/sm90/wgmma.cuh"
+
+namespace paddle_moe::sm90 {
+
+constexpr int kTileRows = 2 * kBox;
+constexpr int kStepDepth = kBox;
+
+// What the consumers need to know.
+struct Tile {
+  int32_t group;
+  int32_t row;
+  int32_t rows;
+  int32_t column;
+  int32_t steps;  // 0 ends the schedule.
+};
+
+struct Work {
+  Tile tile;
+  int32_t begin;  // Of the group's rows, where those are the reduction.
+  int32_t length;
+  bool paired;  // The cluster's other block has the same right operand.
+};
+
+struct Extents {
+  Groups groups;
+  int32_t left_width;
+  int32_t columns;  // Of one part of the output.
+  int32_t tile_columns;
+  int32_t column_tiles;
+  int32_t cluster_size;
+
+  MOE_INLINE int ClusterRank() const { return blockIdx.x & (cluster_size - 1); }
+};
+
+// Ragged rows. Tiles are numbered down each column of a group, so that neighbours share weights.
+class RowSchedule {
+ public:
+  struct Table {};
+  MOE_INLINE static void Prepare(const Extents&, Table&, int32_t*) {}
+
+  MOE_INLINE RowSchedule(const Extents& extents, const Table&) : extents_(extents) {}
+
+  MOE_INLINE Work Next() {
+    const int index = next_index_;
+    next_index_ += gridDim.x;
+    while (index >= window_end_ && first_group_ + kWarpSize < extents_.groups.count) Advance();
+    const int steps = CeilDiv(extents_.left_width, kStepDepth);
+    if (index >= window_end_) {
+      // A block keeps in step with its partner even when the last tile is the partner's.
+      return {{0, 0, 0, 0, index - extents_.ClusterRank() < window_end_ ? steps : 0}};
+    }
+    const int lane = __ffs(__ballot_sync(kAllLanes, index < tiles_end_)) - 1;
+    const int begin = __shfl_sync(kAllLanes, begin_, lane);
+    const int length = __shfl_sync(kAllLanes, length_, lane);
+    const unsigned row_tiles = CeilDiv(length, kTileRows), column_tiles = extents_.column_tiles;
+    unsigned local = index - __shfl_sync(kAllLanes, tiles_end_, lane) + row_tiles * column_tiles;
+
+    // A long group is cut into even bands, whose rows stay in L2 while the columns go by.
+    unsigned first_tile = 0, height = row_tiles;
+    if (row_tiles > kMaxBand) {
+      const unsigned band = CeilDiv(CeilDiv(row_tiles, CeilDiv(row_tiles, kMaxBand)), 2) * 2;
+      first_tile = local / (band * column_tiles) * band;
+      local -= first_tile * column_tiles;
+      height = min(band, row_tiles - first_tile);
+    }
+    const int down = local % height, row = (first_tile + down) * kTileRows;
+    const Tile tile{first_group_ + lane, begin + row, min(kTileRows, length - row),
+                    static_cast<int>(local / height) * extents_.tile_columns, steps};
+    const bool partner_in_column = extents_.ClusterRank() ? down > 0 : down + 1 < height;
+    return {tile, 0, 0, extents_.cluster_size > 1 && partner_in_column};
+  }
+
+ private:
+  static constexpr unsigned kMaxBand = 24;
+
+  // Moves on to the next 32 groups, one for each lane.
+  MOE_INLINE void Advance() {
+    first_group_ += kWarpSize;
+    const Groups& groups = extents_.groups;
+    begin_ = groups.Begin(min(first_group_ + Lane(), groups.count));
+    length_ = groups.Begin(min(first_group_ + Lane() + 1, groups.count)) - begin_;
+    tiles_end_ = CeilDiv(length_, kTileRows) * extents_.column_tiles;
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const int earlier = __shfl_up_sync(kAllLanes, tiles_end_, step);
+      if (Lane() >= step) tiles_end_ += earlier;
+    }
+    tiles_end_ += window_end_;
+    window_end_ = __shfl_sync(kAllLanes, tiles_end_, kWarpSize - 1);
+  }
+
+  const Extents& extents_;
+  int next_index_ = blockIdx.x;
+  int first_group_ = -kWarpSize;
+  int window_end_ = 0;
+  int begin_ = 0, length_ = 0, tiles_end_ = 0;  // Of this lane's group.
+};
+
+// Ragged reduction. A tile takes as long as its group is, so the longest groups go first and the
+// blocks take turns back and forth, which evens out their totals.
+class SumSchedule {
+  static constexpr int kMaxOrdered = 512;  // More groups than this even out by themselves.
+
+ public:
+  struct Table {
+    uint16_t by_length[kMaxOrdered];
+  };
+
+  // By the whole block.
+  MOE_INLINE static void Prepare(const Extents& extents, Table& table, int32_t* lengths) {
+    const Groups& groups = extents.groups;
+    if (groups.count > kMaxOrdered) return;
+    for (int g = threadIdx.x; g < groups.count; g += blockDim.x) {
+      lengths[g] = groups.End(g) - groups.Begin(g);
+    }
+    __syncthreads();
+    for (int g = threadIdx.x; g < groups.count; g += blockDim.x) {
+      const int length = lengths[g];
+      int place = 0;
+#pragma unroll 8
+      for (int other = 0; other < groups.count; ++other) {
+        place += lengths[other] > length - (other < g);
+      }
+      table.by_length[place] = g;
+    }
+    __syncthreads();
+  }
+
+  MOE_INLINE SumSchedule(const Extents& extents, const Table& table)
+      : extents_(extents), table_(table) {}
+
+  MOE_INLINE Work Next() {
+    const unsigned rank = extents_.ClusterRank(), cluster = blockIdx.x - rank;
+    const unsigned turn = wave_ % 2 ? gridDim.x - extents_.cluster_size - cluster : cluster;
+    const unsigned index = wave_++ * gridDim.x + turn + rank;
+    const unsigned row_tiles = CeilDiv(extents_.left_width, kTileRows);
+    const unsigned strip = index / row_tiles, place = strip / extents_.column_tiles;
+    const Groups& groups = extents_.groups;
+    if (place >= groups.count) return {};
+
+    const int group = groups.count > kMaxOrdered ? place : table_.by_length[place];
+    const int begin = groups.Begin(group), length = groups.End(group) - begin;
+    const int row = index % row_tiles * kTileRows;
+    const int column = strip % extents_.column_tiles * extents_.tile_columns;
+    // An empty group takes one step of zeros.
+    const Tile tile{group, row, min(kTileRows, extents_.left_width - row), column,
+                    max(1, CeilDiv(length, kStepDepth))};
+    return {tile, begin, length, extents_.cluster_size > 1};
+  }
+
+ private:
+  const Extents& extents_;
+  const Table& table_;
+  unsigned wave_ = 0;
+};
+
+}  // namespace paddle_moe::sm90

@@ -1,0 +1,1 @@
+"""A small byte-level MoE language model, trained by `python -m paddle_moe demo`. Not public API."""

@@ -1,0 +1,68 @@
+"""Tensors of more than 2**31 elements. Each repeats a small case, whose results are known."""
+
+import numpy as np
+import paddle
+import pytest
+import reference
+from support import Backend, Case, assert_close, to_float64, to_tensor
+
+from paddle_moe import Experts
+
+pytestmark = pytest.mark.huge
+
+
+@pytest.fixture(params=["auto", "portable"])
+def backend(request, device):
+    if device == "cpu" and request.param == "portable":
+        pytest.skip("the CPU has one set of kernels")
+    return Backend(device, "float32" if device == "cpu" else "bfloat16", request.param)
+
+
+def slice_of(tensor, start, stop):
+    return to_float64(tensor._slice(start, stop))  # A view, which needs no kernel.
+
+
+@pytest.mark.parametrize(
+    ("sizes", "repeats"),
+    [((1024, 8, 8, 2), 4100), ((8, 1024, 8, 2), 2050)],
+    ids=["wide tokens", "wide experts"],
+)
+def test_many_rows(backend, sizes, repeats):
+    period = 257
+    if backend.device == "gpu":
+        repeats *= 2  # There is room for the input, and the activation, to pass 2**31 too.
+    case = Case(backend, period, sizes, bias=True)
+    expected = case.expected()
+    case.x, case.y_grad = (
+        paddle.to_tensor(np.tile(tensor.numpy(), (repeats, 1))) for tensor in (case.x, case.y_grad)
+    )
+    case.x.stop_gradient = backend.device == "cpu"  # Its gradient would not fit in 24 GiB.
+    results = case.step()
+    for name, actual in results.items():
+        if name in ("x", "y"):
+            last = slice_of(actual, (repeats - 1) * period, repeats * period)
+            assert_close(last, expected[name], backend.tolerance, name)
+        else:
+            # Float32 sums of a million terms, which repeat and so round the same way.
+            assert_close(actual, repeats * expected[name], max(backend.tolerance, 1e-3), name)
+
+
+def test_large_weights(backend):
+    num_experts, d_model, d_hidden = 2049, 1024, 512
+    case = Case(backend, 40, (d_model, d_hidden, 1, 1))
+    paddle.set_default_dtype(backend.dtype)
+    with paddle.LazyGuard():
+        experts = Experts(d_model, d_hidden, num_experts, gemm=backend.gemm)
+    for name, parameter in experts.named_parameters():
+        values = np.zeros(parameter.shape, case.parameters[name].numpy().dtype)
+        values[-1] = case.parameters[name].numpy()[0]
+        paddle.to_tensor(values)._share_underline_tensor_to(parameter)
+    experts.down_weight.stop_gradient = True
+
+    ids, scores = np.zeros((40, 1), "int64"), np.ones((40, 1))
+    y = experts(case.x, to_tensor(ids + num_experts - 1), to_tensor(scores, "float32"))
+    case.backward(y)
+    x, y_grad = to_float64(case.x), to_float64(case.y_grad)
+    expected = reference.experts(x, ids, scores, case.weights(), y_grad, "swiglu")
+    up_grad = slice_of(experts.up_weight.grad, num_experts - 1, num_experts)
+    case.check({"y": y, "x": case.x.grad, "up_weight": up_grad}, expected)
