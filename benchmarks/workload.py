@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import time
+import statistics
+import timeit
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,19 @@ def time_ms(step: Step) -> float:
     return median_ms(step, synchronize)
 
 
+class NextLayer(paddle.autograd.PyLayer):
+    """Hands over a ready gradient, as a following layer does. `backward` alone would copy it."""
+
+    @staticmethod
+    def forward(context: Any, _y: Tensor, y_grad: Tensor) -> Tensor:
+        context.y_grad = y_grad
+        return paddle.empty([1])
+
+    @staticmethod
+    def backward(context: Any, _unit_grad: Tensor) -> tuple[Tensor, None]:
+        return context.y_grad, None
+
+
 class Workload:
     """A layer, its input and its output's gradient."""
 
@@ -69,6 +83,7 @@ class Workload:
         size = (shape.tokens, shape.d_model)
         self.x = paddle.to_tensor(np.resize(_noise(1, dtype, 0), size), stop_gradient=False)
         self.y_grad = paddle.to_tensor(np.resize(_noise(1, dtype, 1), size))
+        self.unit = paddle.ones([1])
         self.parameters = {"router": self.moe.router.weight}
         self.parameters |= dict(self.moe.experts.named_parameters())
         for seed, parameter in enumerate(self.parameters.values(), start=2):
@@ -82,7 +97,7 @@ class Workload:
 
     def backward(self, y: Tensor) -> None:
         """Compute every gradient, and drop them."""
-        paddle.autograd.backward([y], [self.y_grad])
+        paddle.autograd.backward([NextLayer.apply(y, self.y_grad)], [self.unit])
         for leaf in (self.x, *self.parameters.values()):
             leaf.clear_gradient(False)
 
@@ -102,13 +117,10 @@ class Workload:
             del output
         return figures
 
-    def host_ms(self, calls: int = 20) -> float:
-        """Return how long Python spends in one forward call, with the device's queue never full."""
+    def host_ms(self, calls: int = 30) -> float:
+        """Return the median time that one forward call keeps the host, with the queue not full."""
         synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            self.forward()
-        return (time.perf_counter() - start) * 1e3 / calls
+        return 1e3 * statistics.median(timeit.repeat(self.forward, number=1, repeat=calls))
 
     def check(self) -> float:
         """Compare with float64 at full size, and return the largest relative error.

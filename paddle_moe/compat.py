@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -84,7 +85,12 @@ def _with_gradient(variable: paddle.Tensor) -> paddle.Tensor:
 
 def dtype_name(tensor: paddle.Tensor) -> str:
     """Return "float32", "bfloat16" and so on, in any mode."""
-    name = convert_dtype(tensor.dtype)
+    return _name_of(tensor.dtype)
+
+
+@functools.lru_cache(typed=True)
+def _name_of(dtype: object) -> str:
+    name = convert_dtype(dtype)
     return "bfloat16" if name == "uint16" else name
 
 

@@ -127,6 +127,11 @@ class Case:
     def backward(self, y):
         paddle.autograd.backward([y], [self.y_grad])
 
+    def objective(self, y, dtype):
+        """A scalar whose gradient with respect to y is y_grad."""
+        row, column = y.astype(dtype).reshape([1, -1]), self.y_grad.astype(dtype).reshape([-1, 1])
+        return paddle.matmul(row, column).sum()
+
     def results(self, y):
         leaves = {"x": self.x, **self.parameters}
         grads = {name: leaf.grad for name, leaf in leaves.items() if not leaf.stop_gradient}

@@ -71,7 +71,7 @@ def test_no_weight_or_no_tokens_give_a_loss_of_zero(plain_backend, tokens, optio
 def test_returned_loss_is_differentiable_and_not_added_twice(backend, renormalize):
     case = Case(backend, 300, (32, 48, 8, 2), BALANCED | {"renormalize": renormalize})
     y, aux = case.moe(case.x, return_aux=True)
-    ((y.astype(aux.dtype) * case.y_grad.astype(aux.dtype)).sum() + 3 * aux).backward()
+    (case.objective(y, aux.dtype) + 3 * aux).backward()
     case.check(case.results(y) | {"aux": aux}, case.expected(aux_grad=3.0))
 
 

@@ -131,7 +131,7 @@ def test_one_program_serves_any_batch_size(device, rng):
 
 
 @given(
-    size=st.sampled_from([0, 1, 31, 513, 4096, 4097, 20_000]),
+    size=st.sampled_from([0, 1, 31, 512, 513, 4097, 70_000]),
     num_experts=st.sampled_from([1, 2, 33, 256, 1024, 1025, 4096]),
     spread=st.sampled_from([1, 3, 5000]),
     dtype=st.sampled_from(["int32", "int64"]),

@@ -75,7 +75,7 @@ def test_to_static(plain_backend, bias, full_graph):
 def test_to_static_returns_the_loss(plain_backend):
     case = Case(plain_backend, options={"balance_loss": 8.0})
     y, aux = paddle.jit.to_static(case.moe, full_graph=True)(case.x, return_aux=True)
-    ((y * case.y_grad).sum() + 2 * aux).backward()
+    (case.objective(y, aux.dtype) + 2 * aux).backward()
     case.check(case.results(y) | {"aux": aux}, case.expected(aux_grad=2.0))
 
 

@@ -1,6 +1,7 @@
 // The bridge from Paddle's tensors to the kernels' pointers.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 
 #include "bindings/checks.h"
@@ -14,7 +15,7 @@ namespace paddle_moe {
 // Null for a tensor that is missing or has no elements.
 template <typename T = void>
 T* Data(const Tensor& tensor) {
-  if (!IsPresent(tensor) || tensor.numel() == 0) return nullptr;
+  if (!tensor.initialized() || tensor.numel() == 0) return nullptr;
   return static_cast<T*>(const_cast<void*>(tensor.data()));
 }
 
@@ -45,12 +46,21 @@ inline bool IsWanted(int wanted_grads, int input) { return wanted_grads >> input
 // Where one call of an operator runs: the place of its first input.
 class Device {
  public:
-  Device(const char* name, const Tensor& first, bool portable = false)
-      : name_(name), first_(first), portable_(portable) {
+  Device(const char* name, const Tensor& first, [[maybe_unused]] bool portable = false)
+      : name_(name) {
     Require(IsPresent(first), name, " holds no data");
     place_ = first.place();
-    Require(first.is_cpu() || first.is_gpu(), name, " must be on a CPU or a CUDA GPU, got ",
-            place_);
+    if (first.is_cpu()) return;
+    Require(first.is_gpu(), name, " must be on a CPU or a CUDA GPU, got ", place_);
+#ifdef PADDLE_MOE_WITH_CUDA
+    scope_.emplace(place_.GetDeviceId());
+    gpu_ = {scope_->Stream(first), portable, [this](size_t bytes) {
+              const Shape shape{static_cast<int64_t>(bytes)};
+              return Data(scratch_.emplace_back(Empty(shape, DataType::UINT8)));
+            }};
+#else
+    Require(false, name, " is on a GPU, but paddle_moe was built without CUDA");
+#endif
   }
 
   // An input as the kernels need it. Only a view into another tensor is ever copied.
@@ -90,18 +100,12 @@ class Device {
   void Launch(const Task& task) const {
     if (IsCpu()) return Run(task, Cpu{});
 #ifdef PADDLE_MOE_WITH_CUDA
-    std::vector<Tensor> scratch;
-    const auto allocate = [&](size_t bytes) {
-      return Data(scratch.emplace_back(Empty({static_cast<int64_t>(bytes)}, DataType::UINT8)));
-    };
     try {
-      const GpuScope scope(place_.GetDeviceId());
-      Run(task, Gpu{scope.Stream(first_), portable_, allocate});
+      Run(task, gpu_);
     } catch (const std::runtime_error& error) {
       PADDLE_THROW(phi::errors::External("%s", error.what()));
     }
-#else
-    Require(false, name_, " is on a GPU, but paddle_moe was built without CUDA");
+    scratch_.clear();
 #endif
   }
 
@@ -109,9 +113,12 @@ class Device {
   bool IsCpu() const { return place_.GetType() == phi::AllocationType::CPU; }
 
   const char* name_;
-  const Tensor& first_;
-  bool portable_;
   paddle::Place place_;
+#ifdef PADDLE_MOE_WITH_CUDA
+  std::optional<GpuScope> scope_;
+  Gpu gpu_;
+  mutable Tensors scratch_;
+#endif
 };
 
 }  // namespace paddle_moe

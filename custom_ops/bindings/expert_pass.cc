@@ -7,7 +7,7 @@
 namespace paddle_moe {
 
 ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-                       Activation activation, const Layout* layout)
+                       Activation activation, const Tensor& layout)
     : device_(device),
       in_(inputs),
       ids_(ids),
@@ -19,7 +19,9 @@ ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const T
       d_up_(inputs.up_weight.dims()[2]),
       top_k_(ids.shape().back()),
       num_slots_(ids.numel()),
-      layout_(layout ? *layout : SortByExpert()) {}
+      layout_(layout) {
+  if (!layout.defined()) SortByExpert();
+}
 
 Tensor ExpertPass::NewPreActivation(bool needed) const {
   return device_.EmptyIf(needed, {num_slots_, d_up_}, in_.x.dtype());
@@ -48,19 +50,15 @@ void ExpertPass::Backward(const Tensor& y_grad, Tensor pre_activation,
   BackpropUp({Data(pre_activation_grads), d_up_}, grads);
 }
 
-Layout ExpertPass::SortByExpert() const {
-  const Layout layout{.offsets = device_.Empty({num_experts_ + 1}, DataType::INT32),
-                      .slot_rows = device_.Empty({num_slots_}, DataType::INT32),
-                      .row_tokens = device_.Empty({num_slots_}, DataType::INT32),
-                      .row_scores = device_.Empty({num_slots_}, in_.scores.dtype())};
+void ExpertPass::SortByExpert() {
+  layout_ = device_.Empty({(score_words() + 2) * num_slots_ + num_experts_ + 1}, DataType::INT32);
   device_.Launch(SortSlots{.slots = AsSlots(ids_, num_experts_),
                            .top_k = top_k_,
-                           .offsets = Data<int32_t>(layout.offsets),
-                           .row_tokens = AsIntegers(layout.row_tokens),
-                           .slot_rows = Data<int32_t>(layout.slot_rows),
+                           .offsets = offsets(),
+                           .row_tokens = {row_tokens()},
+                           .slot_rows = slot_rows(),
                            .scores = AsReals(in_.scores),
-                           .row_scores = AsReals(layout.row_scores)});
-  return layout;
+                           .row_scores = {row_scores(), dtype_ == DType::kFloat64}});
 }
 
 Tensor ExpertPass::ProjectUp(const Tensor& pre_activation) const {
@@ -88,15 +86,19 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
                          .weights = {Data(in_.down_weight), d_hidden_, /*transposed=*/true},
                          .activation = activation_,
                          .pre_activation = Data(pre_activation),
-                         .row_scores = Data(layout_.row_scores),
+                         .row_scores = row_scores(),
                          .pre_activation_grads = Data(pre_activation_grads),
                          .scored_activated = Data(scored_activated),
                          .score_grad_parts = Data(score_grad_parts)});
+  if (Data(grads.up_bias)) {  // First, while some of its rows are still in cache.
+    const Rows rows{Data(pre_activation_grads), d_up_};
+    device_.Launch(BiasGradient{dtype_, groups(), rows, nullptr, Data(grads.up_bias)});
+  }
   if (Data(grads.scores)) {
     device_.Launch(ScoreGradient{.dtype = dtype_,
                                  .slots = AsSlots(ids_, num_experts_),
                                  .top_k = top_k_,
-                                 .slot_rows = Data<int32_t>(layout_.slot_rows),
+                                 .slot_rows = slot_rows(),
                                  .parts = Data(score_grad_parts),
                                  .num_parts = num_parts,
                                  .output_grads = {y_grads.data, d_model_},
@@ -104,8 +106,7 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
                                  .score_grads = Data(grads.scores)});
   }
   if (Data(grads.down_bias)) {
-    device_.Launch(
-        BiasGradient{dtype_, groups(), y_grads, Data(layout_.row_scores), Data(grads.down_bias)});
+    device_.Launch(BiasGradient{dtype_, groups(), y_grads, row_scores(), Data(grads.down_bias)});
   }
   if (Data(grads.down_weight)) {
     device_.Launch(WeightGradient{.dtype = dtype_,
@@ -119,10 +120,6 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
 }
 
 void ExpertPass::BackpropUp(Rows pre_activation_grads, const ExpertInputs& grads) const {
-  if (Data(grads.up_bias)) {
-    device_.Launch(
-        BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, Data(grads.up_bias)});
-  }
   if (Data(grads.up_weight)) {
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups(),
@@ -147,7 +144,7 @@ void ExpertPass::SumOverSlots(const Tensor& rows, const void* scores, const Tens
                          .top_k = top_k_,
                          .width = d_model_,
                          .rows = Data(rows),
-                         .slot_rows = Data<int32_t>(layout_.slot_rows),
+                         .slot_rows = slot_rows(),
                          .scores = scores,
                          .output = Data(output)});
 }

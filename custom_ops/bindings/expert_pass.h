@@ -16,21 +16,14 @@ struct ExpertInputs {
   Tensor down_bias;    // [E, D]
 };
 
-// The slots sorted by expert; see SortSlots.
-struct Layout {
-  Tensor offsets;
-  Tensor slot_rows;
-  Tensor row_tokens;
-  Tensor row_scores;
-};
-
 class ExpertPass {
  public:
   // Sorts the slots, unless it is given their layout.
   ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-             Activation activation, const Layout* layout = nullptr);
+             Activation activation, const Tensor& layout = {});
 
-  const Layout& layout() const { return layout_; }
+  // The results of SortSlots. They share one tensor, since each output costs Paddle microseconds.
+  const Tensor& layout() const { return layout_; }
 
   // Room for the pre-activation, the one large tensor that is kept for the backward pass.
   Tensor NewPreActivation(bool needed) const;
@@ -42,17 +35,21 @@ class ExpertPass {
   void Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertInputs& grads) const;
 
  private:
-  Layout SortByExpert() const;
+  void SortByExpert();
   Tensor ProjectUp(const Tensor& pre_activation) const;
   Tensor BackpropDown(Rows y_grads, const Tensor& pre_activation, const ExpertInputs& grads) const;
   void BackpropUp(Rows pre_activation_grads, const ExpertInputs& grads) const;
   void SumOverSlots(const Tensor& rows, const void* scores, const Tensor& output) const;
 
+  int64_t score_words() const { return dtype_ == DType::kFloat64 ? 2 : 1; }
+  void* row_scores() const { return Data(layout_); }
+  int32_t* slot_rows() const { return Data<int32_t>(layout_) + score_words() * num_slots_; }
+  int32_t* row_tokens() const { return slot_rows() + num_slots_; }
+  int32_t* offsets() const { return row_tokens() + num_slots_; }
+
   Tensor NewRows(int32_t width) const { return device_.Empty({num_slots_, width}, in_.x.dtype()); }
-  Groups groups() const { return {Data<int32_t>(layout_.offsets), num_experts_, num_slots_}; }
-  Rows ByToken(const Tensor& tokens) const {
-    return {Data(tokens), d_model_, Data<int32_t>(layout_.row_tokens)};
-  }
+  Groups groups() const { return {offsets(), num_experts_, num_slots_}; }
+  Rows ByToken(const Tensor& tokens) const { return {Data(tokens), d_model_, row_tokens()}; }
 
   const Device& device_;
   ExpertInputs in_;
@@ -60,7 +57,7 @@ class ExpertPass {
   Activation activation_;
   DType dtype_;
   int32_t num_experts_, d_hidden_, d_model_, d_up_, top_k_, num_slots_;
-  Layout layout_;
+  Tensor layout_;
 };
 
 }  // namespace paddle_moe

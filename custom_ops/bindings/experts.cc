@@ -61,7 +61,7 @@ struct Experts {
     Require(ids.back() != 0, "ids must hold at least one choice for each token, got shape ", ids);
     RequireShape("scores", scores, ids);
     RequireSlotCount("ids", ids);
-    return {WithWidth(x, d_model), {-1, -1}, {-1}, {-1}, {-1}, {-1}};
+    return {WithWidth(x, d_model), {-1, -1}, {-1}};
   }
 
   static Dtypes InferDtypes(DataType x, DataType scores, DataType up, DataType down,
@@ -71,7 +71,7 @@ struct Experts {
     for (DataType dtype : {up, down, biases...}) RequireDtypeOfX(kInputNames[input++], dtype, x);
     RequireIntegers("ids", ids);
     Require(scores == Widened(x), "scores must be ", Widened(x), ", got ", scores);
-    return {x, x, DataType::INT32, DataType::INT32, DataType::INT32, scores};
+    return {x, x, DataType::INT32};
   }
 
   static Tensors Forward(const Tensor& x, const Tensor& scores, const Tensor& up,
@@ -87,15 +87,12 @@ struct Experts {
                           device.Input("ids", ids), ParseActivation(activation));
     const Tensor pre_activation = pass.NewPreActivation(keep_pre_activation);
     const Tensor y = pass.Forward(pre_activation);
-    const auto& [offsets, slot_rows, row_tokens, row_scores] = pass.layout();
-    return {y, pre_activation, offsets, slot_rows, row_tokens, row_scores};
+    return {y, pre_activation, pass.layout()};
   }
 
   static Tensors Backward(const Tensor& x, const Tensor& scores, const Tensor& up,
                           const Tensor& down, const Bias&... biases, const Tensor& ids,
-                          const Tensor& pre_activation, const Tensor& offsets,
-                          const Tensor& slot_rows, const Tensor& row_tokens,
-                          const Tensor& row_scores, const Tensor& y_grad,
+                          const Tensor& pre_activation, const Tensor& layout, const Tensor& y_grad,
                           const std::string& activation, bool /*keep_pre_activation*/,
                           bool portable, int wanted_grads) {
     const Device device("x", x, portable);
@@ -107,8 +104,7 @@ struct Experts {
       const bool wanted = IsWanted(wanted_grads, grads.size());
       grads.push_back(device.EmptyIf(wanted, input.shape(), input.dtype()));
     }
-    const Layout layout{offsets, slot_rows, row_tokens, row_scores};
-    ExpertPass(device, Named(inputs), ids, ParseActivation(activation), &layout)
+    ExpertPass(device, Named(inputs), ids, ParseActivation(activation), layout)
         .Backward(device.Input("the gradient of y", y_grad), pre_activation, Named(grads));
     return grads;
   }
@@ -120,18 +116,17 @@ using BiasedExperts = Experts<Tensor, Tensor>;
 }  // namespace
 }  // namespace paddle_moe
 
-#define MOE_SAVED "PreActivation", "Offsets", "SlotRows", "RowTokens", "RowScores"
 #define MOE_ATTRIBUTES \
   {"activation: std::string", "keep_pre_activation: bool", "portable: bool", "wanted_grads: int"}
 
 PD_BUILD_OP(paddle_moe_experts)
     .Inputs({"X", "Scores", "Up", "Down", "Ids"})
     .Attrs(MOE_ATTRIBUTES)
-    .Outputs({"Y", MOE_SAVED})
-    .MOE_SET_FUNCTIONS(PlainExperts, /*num_outputs=*/6);
+    .Outputs({"Y", "PreActivation", "Layout"})
+    .MOE_SET_FUNCTIONS(PlainExperts, /*num_outputs=*/3);
 
 PD_BUILD_GRAD_OP(paddle_moe_experts)
-    .Inputs({"X", "Scores", "Up", "Down", "Ids", MOE_SAVED, paddle::Grad("Y")})
+    .Inputs({"X", "Scores", "Up", "Down", "Ids", "PreActivation", "Layout", paddle::Grad("Y")})
     .Attrs(MOE_ATTRIBUTES)
     .Outputs({paddle::Grad("X"), paddle::Grad("Scores"), paddle::Grad("Up"), paddle::Grad("Down")})
     .SetKernelFn(PD_KERNEL(paddle_moe::PlainExperts::Backward));
@@ -139,11 +134,11 @@ PD_BUILD_GRAD_OP(paddle_moe_experts)
 PD_BUILD_OP(paddle_moe_biased_experts)
     .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids"})
     .Attrs(MOE_ATTRIBUTES)
-    .Outputs({"Y", MOE_SAVED})
-    .MOE_SET_FUNCTIONS(BiasedExperts, /*num_outputs=*/6);
+    .Outputs({"Y", "PreActivation", "Layout"})
+    .MOE_SET_FUNCTIONS(BiasedExperts, /*num_outputs=*/3);
 
 PD_BUILD_GRAD_OP(paddle_moe_biased_experts)
-    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids", MOE_SAVED,
+    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids", "PreActivation", "Layout",
              paddle::Grad("Y")})
     .Attrs(MOE_ATTRIBUTES)
     .Outputs({paddle::Grad("X"), paddle::Grad("Scores"), paddle::Grad("Up"), paddle::Grad("Down"),

@@ -67,16 +67,17 @@ struct Router {
                           .wide_output = true});
 
     const Tensor ids = device.Empty(slots, DataType::INT64), scores = device.Empty(slots, wide);
-    device.Launch(ChooseExperts{gating, Data(logits), Data<int64_t>(ids), Data(scores)});
+    const Tensor loss = device.Empty({}, wide);
+    device.Launch(
+        ChooseExperts{gating, Data(logits), Data<int64_t>(ids), Data(scores), Data(loss)});
     const Tensor probabilities = gating.NeedsProbabilities() ? logits : device.Empty({0, 0}, wide);
 
-    const Tensor loss = device.Empty({}, wide);
     const Tensor counts =
         device.EmptyIf(gating.HasBalanceLoss(), {gating.num_experts}, DataType::INT32);
     if (gating.HasBalanceLoss()) {
       device.Launch(CountSlots{AsSlots(ids, gating.num_experts), AsIntegers(counts)});
+      device.Launch(BalanceLoss{gating, Data(probabilities), Data<int32_t>(counts), Data(loss)});
     }
-    device.Launch(BalanceLoss{gating, Data(probabilities), Data<int32_t>(counts), Data(loss)});
     return {ids, scores, loss, probabilities, counts};
   }
 
@@ -89,6 +90,9 @@ struct Router {
     const Device device("x", x_in, portable);
     const Tensor x = device.Input("x", x_in),
                  weight = device.Input("the router's weight", weight_in);
+    const Tensor& loss_factor = loss_scale ? *loss_scale : loss_grad;
+    if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
+    if (Data(loss_factor)) device.Input("the gradient of the auxiliary loss", loss_factor);
     const Gating gating = GatingOf(device, x, weight, top_k, renormalize, balance_weight);
     const int32_t d_model = weight.dims()[0];
 
@@ -99,7 +103,7 @@ struct Router {
                                 .ids = Data<int64_t>(ids),
                                 .scores = Data(scores),
                                 .score_grads = Data(score_grads),
-                                .loss_grad = AsReals(loss_scale ? *loss_scale : loss_grad),
+                                .loss_grad = AsReals(loss_factor),
                                 .logit_grads = Data(logit_grads)});
     const Rows logit_grad_rows{Data(logit_grads), gating.num_experts};
 

@@ -30,13 +30,14 @@ struct ChooseExperts {
   void* logits;  // [T, E]; replaced by their softmax if the gating needs probabilities
   int64_t* ids;  // [T, K]
   void* scores;  // [T, K]
+  void* loss;    // Set to 0, which spares a launch where there is no balance loss.
 };
 
 struct BalanceLoss {
   Gating gating;
   const void* probabilities;  // [T, E]
   const int32_t* counts;      // [E]
-  void* loss;                 // A scalar; 0 if the gating has no such loss.
+  void* loss;                 // A scalar.
 };
 
 struct LogitGradient {

@@ -80,12 +80,10 @@ def run_experts(
     require_tensors(x=x, ids=ids, scores=scores)
     wanted = _wanted_grads([x, scores], parameters)
     keep_pre_activation = training and wanted != 0 and paddle.is_grad_enabled()
-    wide = "float64" if dtype_name(x) == "float64" else "float32"
-    if dtype_name(scores) != wide and "float" in dtype_name(scores):
-        scores = scores.astype(wide)
+    x, *parameters = _autocast([x, *parameters])
     return run_op(
         "paddle_moe_experts" if len(parameters) == 2 else "paddle_moe_biased_experts",
-        [*_autocast([x]), scores, *_autocast(parameters), ids],
+        [x, _widened(scores, x), *parameters, ids],
         [activation, keep_pre_activation, portable, wanted],
     )[0]
 
@@ -102,6 +100,11 @@ def gemm_path(x: Tensor, d_hidden: int, *, portable: bool) -> str:
 def _compute_dtype(x: Tensor) -> str:
     name = dtype_name(x)
     return (autocast_dtype() or name) if name in _CAST_BY_AMP else name
+
+
+def _widened(scores: Tensor, x: Tensor) -> Tensor:
+    given, wide = dtype_name(scores), "float64" if dtype_name(x) == "float64" else "float32"
+    return scores.astype(wide) if given != wide and "float" in given else scores
 
 
 def _autocast(tensors: list[Tensor]) -> list[Tensor]:

@@ -10,7 +10,7 @@
 
 namespace paddle_moe {
 
-GpuScope::GpuScope(int device) {
+GpuScope::GpuScope(int device) : device_(device) {
   cudaError_t status = cudaGetDevice(&previous_);
   if (status == cudaSuccess) status = cudaSetDevice(device);
   if (status == cudaSuccess) return;
@@ -18,7 +18,9 @@ GpuScope::GpuScope(int device) {
                            cudaGetErrorString(status));
 }
 
-GpuScope::~GpuScope() { cudaSetDevice(previous_); }
+GpuScope::~GpuScope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
 
 void* GpuScope::Stream(const paddle::Tensor& on_device) const { return on_device.stream(); }
 

@@ -18,6 +18,7 @@ class GpuScope {
   void* Stream(const paddle::Tensor& on_device) const;
 
  private:
+  int device_;
   int previous_ = 0;
 };
 

@@ -30,6 +30,7 @@ template <typename Real>
 void Choose(const ChooseExperts& task) {
   const Gating& gating = task.gating;
   const int32_t top_k = gating.top_k;
+  *static_cast<Real*>(task.loss) = 0;
   std::vector<int32_t> order(gating.num_experts);
   for (int64_t token = 0; token < gating.num_tokens; ++token) {
     Real* logits = RowOf<Real>(task.logits, token, gating.num_experts);
@@ -59,7 +60,7 @@ template <typename Real>
 void Balance(const BalanceLoss& task) {
   const Gating& gating = task.gating;
   double sum = 0;
-  for (int64_t token = 0; gating.HasBalanceLoss() && token < gating.num_tokens; ++token) {
+  for (int64_t token = 0; token < gating.num_tokens; ++token) {
     sum += DotCounts(RowOf<Real>(task.probabilities, token, gating.num_experts), task.counts,
                      gating.num_experts);
   }

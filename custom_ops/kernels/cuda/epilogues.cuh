@@ -30,25 +30,46 @@ __device__ __forceinline__ Pack<T> Add(const Pack<T>& a, const Pack<T>& b) {
   return Round<T>(sum);
 }
 
-template <typename T, bool kBiased = false>
+template <typename T>
 struct StoreEpilogue {
   using Value = T;
   static constexpr int kParts = 1;
   static constexpr int kPacksPerStep = 4;  // How many fit in the shadow of one Hopper MMA step.
 
+  struct Inputs {};
+
   Matrix<T> output;
-  Matrix<const T> bias = {};
+
+  template <typename Site>
+  __device__ __forceinline__ Inputs Fetch(const Site&) const {
+    return {};
+  }
+
+  template <typename Site>
+  __device__ __forceinline__ void Finish(const Site& site, Inputs,
+                                         const Pack<T> (&products)[1]) const {
+    site.Store(output.At(site.row, site.column), products[0]);
+  }
+};
+
+template <typename T>
+struct BiasEpilogue {
+  using Value = T;
+  static constexpr int kParts = 1;
+  static constexpr int kPacksPerStep = 2;
+
+  Matrix<T> output;
+  Matrix<const T> bias;
 
   template <typename Site>
   __device__ __forceinline__ Pack<T> Fetch(const Site& site) const {
-    return kBiased ? site.Load(bias.At(site.group, site.column)) : Pack<T>{};
+    return site.Load(bias.At(site.group, site.column));
   }
 
   template <typename Site>
   __device__ __forceinline__ void Finish(const Site& site, const Pack<T>& bias_pack,
                                          const Pack<T> (&products)[1]) const {
-    site.Store(output.At(site.row, site.column),
-               kBiased ? Add(products[0], bias_pack) : products[0]);
+    site.Store(output.At(site.row, site.column), Add(products[0], bias_pack));
   }
 };
 

@@ -1,4 +1,6 @@
 // One warp takes one token.
+#include <algorithm>
+
 #include "kernels/cuda/launch.cuh"
 #include "kernels/gating.h"
 
@@ -76,6 +78,7 @@ __global__ void Choose(ChooseExperts task) {
   AwaitEarlierKernels();
   const Gating& gating = task.gating;
   const int64_t token = ThreadIndex() / kWarpSize;
+  if (ThreadIndex() == 0) *static_cast<float*>(task.loss) = 0;
   if (token >= gating.num_tokens) return;
   float* logits = static_cast<float*>(task.logits) + token * gating.num_experts;
   float* scores = static_cast<float*>(task.scores) + token * gating.top_k;
@@ -186,12 +189,12 @@ namespace paddle_moe {
 using namespace cuda;
 
 void Run(const ChooseExperts& task, const Gpu& gpu) {
-  Launch(Choose, Cover(task.gating.num_tokens, kWarpSize), gpu, task);
+  Launch(Choose, Cover(std::max(1, task.gating.num_tokens), kWarpSize), gpu, task);
 }
 
 void Run(const BalanceLoss& task, const Gpu& gpu) {
-  const int32_t size = task.gating.HasBalanceLoss() ? task.gating.num_tokens : 0;
-  float* losses = size ? gpu.Scratch<float>(size) : nullptr;
+  const int32_t size = task.gating.num_tokens;
+  float* losses = gpu.Scratch<float>(size);
   Launch(TokenLosses, Cover(size, kWarpSize), gpu, task, losses);
   Launch(SumLosses, {dim3(1), kSumThreads}, gpu, losses, size, task.gating.BalanceFactor(),
          static_cast<float*>(task.loss));

@@ -23,7 +23,7 @@ struct GemmTasks {
     if (task.wide_output) {
       run(std::false_type{}, StoreEpilogue<float>{{task.output, width}});
     } else if (task.bias) {
-      run(std::false_type{}, StoreEpilogue<T, true>{{task.output, width}, {task.bias, width}});
+      run(std::false_type{}, BiasEpilogue<T>{{task.output, width}, {task.bias, width}});
     } else if (task.weights.transposed) {
       run(std::true_type{}, StoreEpilogue<T>{{task.output, width}});
     } else {

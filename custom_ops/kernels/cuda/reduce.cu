@@ -44,7 +44,7 @@ __global__ void SumSlots(Combine task) {
 }
 
 // One block sums one stripe of one group: its threads share out the rows, then add up.
-constexpr int kStripePacks = 16, kRowLanes = 16;
+constexpr int kStripePacks = 32, kRowLanes = 8;
 constexpr int kStripeWidth = kStripePacks * kPackSize;
 
 template <typename T, bool kAligned>

@@ -10,8 +10,6 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kSlotsPerThread = 16;
-constexpr int kChunkSize = kThreads * kSlotsPerThread;
 // A block keeps counters for this many experts; further ones are another block's (blockIdx.y).
 constexpr int kWindowSize = 1024;
 
@@ -22,16 +20,18 @@ struct Counts {
 };
 
 // A thread's slots. Each warp has a consecutive run of the chunk.
+template <int kItems>
 __device__ int64_t SlotOf(int item) {
   const int warp = threadIdx.x / kWarpSize;
-  return int64_t{blockIdx.x} * kChunkSize + (warp * kSlotsPerThread + item) * kWarpSize + Lane();
+  return ((int64_t{blockIdx.x} * kWarps + warp) * kItems + item) * kWarpSize + Lane();
 }
 
-__device__ void LoadExperts(const Slots& slots, int32_t (&experts)[kSlotsPerThread]) {
+template <int kItems>
+__device__ void LoadExperts(const Slots& slots, int32_t (&experts)[kItems]) {
   const auto load = [&](const auto* ids) {
 #pragma unroll
-    for (int i = 0; i < kSlotsPerThread; ++i) {
-      experts[i] = slots.ExpertOf(SlotOf(i) < slots.size ? ids[SlotOf(i)] : -1);
+    for (int i = 0; i < kItems; ++i) {
+      experts[i] = slots.ExpertOf(SlotOf<kItems>(i) < slots.size ? ids[SlotOf<kItems>(i)] : -1);
     }
   };
   slots.ids.is_wide ? load(static_cast<const int64_t*>(slots.ids.data))
@@ -46,12 +46,13 @@ struct Window {
   __device__ bool Holds(int32_t expert) const { return unsigned(expert - first) < unsigned(size); }
 };
 
+template <int kItems>
 __global__ void __launch_bounds__(kThreads) CountChunks(Slots slots, int32_t* table) {
   __shared__ int32_t counts[kWindowSize];
   const Window window(slots);
   for (int e = threadIdx.x; e < window.size; e += kThreads) counts[e] = 0;
   AwaitEarlierKernels();
-  int32_t experts[kSlotsPerThread];
+  int32_t experts[kItems];
   LoadExperts(slots, experts);
   __syncthreads();
 #pragma unroll
@@ -95,10 +96,11 @@ __device__ unsigned LanesWithKey(unsigned key, int num_bits) {
 }
 
 // Each slot's rank among its expert's slots in this warp. Leaves the warp's counts in `counters`.
-__device__ void RankInWarp(const int32_t (&experts)[kSlotsPerThread], Window window,
-                           int32_t* counters, int32_t (&ranks)[kSlotsPerThread]) {
+template <int kItems>
+__device__ void RankInWarp(const int32_t (&experts)[kItems], Window window, int32_t* counters,
+                           int32_t (&ranks)[kItems]) {
 #pragma unroll
-  for (int i = 0; i < kSlotsPerThread; ++i) {
+  for (int i = 0; i < kItems; ++i) {
     const bool held = window.Holds(experts[i]);
     const int key = held ? experts[i] - window.first : window.size;
     const unsigned peers = LanesWithKey(key, 32 - __clz(window.size));
@@ -144,7 +146,7 @@ __device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Coun
 __device__ int32_t* OffsetsOf(const SortSlots& task) { return task.offsets; }
 __device__ int32_t* OffsetsOf(const PruneSlots&) { return nullptr; }
 
-template <typename Task>
+template <int kItems, typename Task>
 __global__ void __launch_bounds__(kThreads) RankChunks(Task task, Counts counts) {
   __shared__ int32_t counters[kWarps][kWindowSize];
   int32_t* warp_counters = counters[threadIdx.x / kWarpSize];
@@ -153,18 +155,19 @@ __global__ void __launch_bounds__(kThreads) RankChunks(Task task, Counts counts)
   __syncwarp();
   AwaitEarlierKernels();
 
-  int32_t experts[kSlotsPerThread], ranks[kSlotsPerThread];
+  int32_t experts[kItems], ranks[kItems];
   LoadExperts(task.slots, experts);
   RankInWarp(experts, window, warp_counters, ranks);
   __syncthreads();
   StartWarps(counters, window, counts, OffsetsOf(task));
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kSlotsPerThread; ++i) {
+  for (int i = 0; i < kItems; ++i) {
     if (window.Holds(experts[i])) {
-      task.Record(SlotOf(i), experts[i], warp_counters[experts[i] - window.first] + ranks[i]);
-    } else if (experts[i] < 0 && blockIdx.y == 0 && SlotOf(i) < task.slots.size) {
-      task.Record(SlotOf(i), -1, -1);
+      task.Record(SlotOf<kItems>(i), experts[i],
+                  warp_counters[experts[i] - window.first] + ranks[i]);
+    } else if (experts[i] < 0 && blockIdx.y == 0 && SlotOf<kItems>(i) < task.slots.size) {
+      task.Record(SlotOf<kItems>(i), -1, -1);
     }
   }
 }
@@ -175,30 +178,40 @@ __global__ void ForEachItem(Task task) {
   if (ThreadIndex() < task.size) task(ThreadIndex());
 }
 
-Grid ChunkGrid(const Slots& slots) {
-  const int chunks = std::max(1, CeilDiv(slots.size, kChunkSize));
-  return {dim3(chunks, CeilDiv(slots.num_experts, kWindowSize)), kThreads};
+// Calls `body` with the slots of one thread, and the grid. Short chunks finish sooner; long ones
+// keep the table of counts small.
+template <typename Body>
+void WithChunks(const Slots& slots, Body body) {
+  const auto call = [&](auto items) {
+    const int chunks = std::max(1, CeilDiv(slots.size, items * kThreads));
+    body(items, Grid{dim3(chunks, CeilDiv(slots.num_experts, kWindowSize)), kThreads});
+  };
+  const bool few = int64_t{slots.size} * std::max(slots.num_experts, kThreads) <= 1 << 26;
+  few ? call(std::integral_constant<int, 2>{}) : call(std::integral_constant<int, 16>{});
 }
 
 // Fills `totals`, and returns each expert's count before each chunk.
 int32_t* Count(const Slots& slots, Integers totals, const Gpu& gpu) {
-  const Grid grid = ChunkGrid(slots);
-  const int chunks = grid.blocks.x;
-  int32_t* table = gpu.Scratch<int32_t>(int64_t{slots.num_experts} * chunks);
-  Launch(CountChunks, grid, gpu, slots, table);
-  Launch(SumChunks, {dim3(slots.num_experts), kThreads}, gpu, table, chunks, totals);
+  int32_t* table;
+  WithChunks(slots, [&](auto items, Grid grid) {
+    const int chunks = grid.blocks.x;
+    table = gpu.Scratch<int32_t>(int64_t{slots.num_experts} * chunks);
+    Launch(CountChunks<decltype(items)::value>, grid, gpu, slots, table);
+    Launch(SumChunks, {dim3(slots.num_experts), kThreads}, gpu, table, chunks, totals);
+  });
   return table;
 }
 
 template <typename Task>
 void Rank(const Task& task, const Gpu& gpu) {
-  const Grid grid = ChunkGrid(task.slots);
-  Counts counts;
-  if (grid.blocks.x > 1 || grid.blocks.y > 1) {
-    counts.totals = gpu.Scratch<int32_t>(task.slots.num_experts);
-    counts.before_chunk = Count(task.slots, {counts.totals}, gpu);
-  }
-  Launch(RankChunks<Task>, grid, gpu, task, counts);
+  WithChunks(task.slots, [&](auto items, Grid grid) {
+    Counts counts;
+    if (grid.blocks.x > 1 || grid.blocks.y > 1) {
+      counts.totals = gpu.Scratch<int32_t>(task.slots.num_experts);
+      counts.before_chunk = Count(task.slots, {counts.totals}, gpu);
+    }
+    Launch(RankChunks<decltype(items)::value, Task>, grid, gpu, task, counts);
+  });
 }
 
 template <typename Task>

@@ -2,8 +2,6 @@
 // rows.
 #pragma once
 
-#include <mma.h>
-
 #include "kernels/portable/tile.cuh"
 
 namespace paddle_moe::portable {
@@ -16,49 +14,89 @@ constexpr int kStripStride = kTileSize + 4;
 __device__ __forceinline__ int QuarterRow() { return threadIdx.x / kWarpSize / 2 * kQuarter; }
 __device__ __forceinline__ int QuarterColumn() { return threadIdx.x / kWarpSize % 2 * kQuarter; }
 
+// A 16 x 16 block, as four 8 x 8 matrices: both halves of `outer` at the first depth, then the
+// next.
+template <typename Operand>
+__device__ __forceinline__ uint4 LoadBlock(const Operand& operand, int outer, int depth) {
+  const int row = Lane() % 8;
+  outer += Lane() / 8 % 2 * 8 + (Operand::kIsDeep ? row : 0);
+  depth += Lane() / 16 * 8 + (Operand::kIsDeep ? 0 : row);
+  const uint32_t from = __cvta_generic_to_shared(operand.At(outer, depth));
+  uint4 block;
+#define MOE_LDMATRIX(suffix)                                                                \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(block.x), "=r"(block.y), "=r"(block.z), "=r"(block.w)                 \
+               : "r"(from)                                                                  \
+               : "memory")
+  if constexpr (Operand::kIsDeep) {
+    MOE_LDMATRIX("");
+  } else {
+    MOE_LDMATRIX(".trans");
+  }
+#undef MOE_LDMATRIX
+  return block;
+}
+
+// sums[16, 8] += a[16, 16] @ b[16, 8]
+template <typename T>
+__device__ __forceinline__ void Mma(float4& sums, uint4 a, uint2 b) {
+#define MOE_MMA(shape, type, operands, ...)                                                      \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " operands \
+      ", {%0, %1, %2, %3};"                                                                      \
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                   \
+      : __VA_ARGS__)
+#define MOE_MMA_16(type)                                                                          \
+  MOE_MMA("m16n8k16", type, "{%4, %5, %6, %7}, {%8, %9}", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), \
+          "r"(b.x), "r"(b.y))
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, __half>) {
+    MOE_MMA_16("f16");
+  } else {
+    MOE_MMA_16("bf16");
+  }
+#else
+  MOE_MMA("m16n8k8", "f16", "{%4, %5}, {%6}", "r"(a.x), "r"(a.y), "r"(b.x));
+  MOE_MMA("m16n8k8", "f16", "{%4, %5}, {%6}", "r"(a.z), "r"(a.w), "r"(b.y));
+#endif
+#undef MOE_MMA_16
+#undef MOE_MMA
+}
+
 template <typename T, typename Left, typename Right>
 class TensorCoreAccumulator {
  public:
-  __device__ TensorCoreAccumulator() {
-#pragma unroll
-    for (auto& strip : sums_) {
-#pragma unroll
-      for (auto& sum : strip) nvcuda::wmma::fill_fragment(sum, 0.0f);
-    }
-  }
-
   __device__ __forceinline__ void Add(const Left& left, const Right& right) {
-    using namespace nvcuda::wmma;
-    using LeftOrder = std::conditional_t<Left::kIsDeep, row_major, col_major>;
-    using RightOrder = std::conditional_t<Right::kIsDeep, col_major, row_major>;
 #pragma unroll
-    for (int depth = 0; depth < kTileDepth<T>; depth += kSize) {
-      fragment<matrix_a, kSize, kSize, kSize, T, LeftOrder> a[kNumStrips];
-      fragment<matrix_b, kSize, kSize, kSize, T, RightOrder> b[kNumStrips];
+    for (int depth = 0; depth < kTileDepth<T>; depth += kStripRows) {
+      uint4 a[kNumStrips], b[kNumStrips];
 #pragma unroll
       for (int i = 0; i < kNumStrips; ++i) {
-        load_matrix_sync(a[i], left.At(QuarterRow() + i * kSize, depth), Left::kStride);
-        load_matrix_sync(b[i], right.At(QuarterColumn() + i * kSize, depth), Right::kStride);
+        a[i] = LoadBlock(left, QuarterRow() + i * kStripRows, depth);
+        b[i] = LoadBlock(right, QuarterColumn() + i * kStripRows, depth);
       }
 #pragma unroll
       for (int i = 0; i < kNumStrips; ++i) {
 #pragma unroll
-        for (int j = 0; j < kNumStrips; ++j) mma_sync(sums_[i][j], a[i], b[j], sums_[i][j]);
+        for (int j = 0; j < kNumStrips; ++j) {
+          Mma<T>(sums_[i][2 * j], a[i], {b[j].x, b[j].z});
+          Mma<T>(sums_[i][2 * j + 1], a[i], {b[j].y, b[j].w});
+        }
       }
     }
   }
 
   __device__ __forceinline__ void StoreStrip(int strip, float* to) const {
+    to += Lane() / 4 * kStripStride + Lane() % 4 * 2;
 #pragma unroll
-    for (int j = 0; j < kNumStrips; ++j) {
-      store_matrix_sync(to + j * kSize, sums_[strip][j], kStripStride, nvcuda::wmma::mem_row_major);
+    for (int j = 0; j < kQuarter / 8; ++j) {
+      const float4 sums = sums_[strip][j];
+      *reinterpret_cast<float2*>(to + 8 * j) = {sums.x, sums.y};
+      *reinterpret_cast<float2*>(to + 8 * j + 8 * kStripStride) = {sums.z, sums.w};
     }
   }
 
  private:
-  static constexpr int kSize = kStripRows;
-  nvcuda::wmma::fragment<nvcuda::wmma::accumulator, kSize, kSize, kSize, float> sums_[kNumStrips]
-                                                                                     [kNumStrips];
+  float4 sums_[kNumStrips][kQuarter / 8] = {};
 };
 
 // Plain float32 arithmetic. The tensor cores' TF32 would keep only 10 bits of each operand.

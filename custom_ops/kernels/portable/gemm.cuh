@@ -7,7 +7,13 @@
 
 namespace paddle_moe::portable {
 
-constexpr int kStages = 3;  // What fits the 64 KiB of sm_75.
+// sm_75 has 64 KiB of shared memory.
+MOE_HOST_DEVICE constexpr int StagesFor(int major_version) { return major_version < 8 ? 3 : 4; }
+#ifdef __CUDA_ARCH__
+constexpr int kStages = StagesFor(__CUDA_ARCH__ / 100);
+#else
+constexpr int kStages = 1;
+#endif
 static_assert(kTileSize == kStripeColumns);
 
 template <typename Left, typename Right>
@@ -18,6 +24,11 @@ union Shared {
   } stages[kStages];
   float strips[2 * kStripRows][kStripStride];
 };
+
+template <typename Left, typename Right>
+int SharedBytes() {
+  return StagesFor(Attribute(cudaDevAttrComputeCapabilityMajor)) * (sizeof(Left) + sizeof(Right));
+}
 
 // Where a tile goes, and how much of it counts.
 struct Placement {
@@ -84,26 +95,27 @@ __device__ __forceinline__ void MultiplyTile(int32_t depth, Load load, Placement
   for (int step = 1 - kStages; step < steps; ++step) {
     AwaitCopies<kStages - 2>();
     __syncthreads();
+    const int oldest = filling + 1 == kStages ? 0 : filling + 1;
+    if (step >= 0 && QuarterRow() < tile.rows) {
+      sums.Add(shared.stages[oldest].left, shared.stages[oldest].right);
+    }
     if (const int ahead = step + kStages - 1; ahead < steps) {
       load(shared.stages[filling].left, shared.stages[filling].right, ahead * kTileDepth<T>);
     }
     CommitCopies();
-    filling = filling + 1 == kStages ? 0 : filling + 1;  // The oldest, which is now full.
-    if (step >= 0 && QuarterRow() < tile.rows) {
-      sums.Add(shared.stages[filling].left, shared.stages[filling].right);
-    }
+    filling = oldest;
   }
   Drain(sums, shared.strips, tile, epilogue);
 }
 
 // The sources of this thread's rows of a tile that starts at row `first`; -1 from `end` on.
 template <typename Operand>
-__device__ __forceinline__ void FindRows(const int32_t* index, int64_t first, int32_t end,
+__device__ __forceinline__ void FindRows(const int32_t* index, uint32_t first, uint32_t end,
                                          int32_t (&rows)[Operand::kPasses]) {
 #pragma unroll
   for (int pass = 0; pass < Operand::kPasses; ++pass) {
-    const int64_t row = first + Operand::Row(pass);
-    rows[pass] = row >= end ? -1 : index ? index[row] : row;
+    const uint32_t row = first + Operand::Row(pass);
+    rows[pass] = row >= end ? -1 : index ? index[row] : static_cast<int32_t>(row);
   }
 }
 
@@ -180,7 +192,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       const int at = origin + Operand::Column();
       operand.Fill(static_cast<const T*>(rows.data) + at, rows.width, sources, rows.width - at,
                    rows.width % Operand::kVector == 0);
-      FindRows<Operand>(rows.index, int64_t{begin} + first + kTileDepth<T>, end, sources);
+      FindRows<Operand>(rows.index, static_cast<uint32_t>(begin) + first + kTileDepth<T>, end,
+                        sources);
     };
     fill(left, left_rows, row, left_sources);
     fill(right, right_rows, column, right_sources);
@@ -197,7 +210,7 @@ struct Family {
     const int64_t bands = CeilDiv(groups.max_rows / kTileSize + groups.count, kBand);
     const int column_tiles = CeilDiv(weights.width, kTileSize);
     const Grid grid{dim3(bands * kBand * column_tiles), kThreads,
-                    sizeof(Shared<Tile<T, true>, Tile<T, kTransposed>>)};
+                    SharedBytes<Tile<T, true>, Tile<T, kTransposed>>()};
     Launch(MultiplyRows<T, kTransposed, Epilogue>, grid, gpu, groups, input, weights, epilogue);
   }
 
@@ -206,7 +219,7 @@ struct Family {
     if (kTransposed) std::swap(left, right);
     const int64_t tiles = CeilDiv(left.width, kTileSize) * CeilDiv(right.width, kTileSize);
     const Grid grid{dim3(groups.count * tiles), kThreads,
-                    sizeof(Shared<Tile<T, false>, Tile<T, false>>)};
+                    SharedBytes<Tile<T, false>, Tile<T, false>>()};
     Launch(SumOuterProducts<T, Epilogue>, grid, gpu, groups, left, right, epilogue);
   }
 };

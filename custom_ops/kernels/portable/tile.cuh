@@ -55,12 +55,13 @@ struct Tile {
 
   // Copies up to a vector from each of the matrix's `rows` and pads it with zeros. Row -1 is zero.
   // `aligned` promises that a vector is wholly inside or outside, and on a 16-byte boundary.
-  __device__ void Fill(const T* matrix, int64_t stride, const int32_t (&rows)[kPasses], int count,
+  __device__ void Fill(const T* matrix, uint32_t stride, const int32_t (&rows)[kPasses], int count,
                        bool aligned) {
     const auto for_each_pass = [&](auto copy) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        copy(data + Row(pass) * kStride + Column(), matrix + rows[pass] * stride,
+        copy(data + Row(pass) * kStride + Column(),
+             matrix + uint64_t{static_cast<uint32_t>(rows[pass])} * stride,
              rows[pass] < 0 ? 0 : count);
       }
     };

@@ -1,8 +1,9 @@
 // How a finished tile leaves a consumer's registers.
 //
-// A drain accepts a tile at once, which frees the accumulators, and then feeds it to the epilogue a
-// few packs at a time, each while the tensor cores work on a step of the next tile:
-//   Accept(...);  then while IsBusy(): inputs = Fetch(); <start the MMAs>; Advance(inputs);
+// A drain accepts a tile at once, which frees the accumulators. It then feeds the tile to the
+// epilogue in batches, while the tensor cores work on the next one. Each round of
+//   inputs = FetchNext();  Advance();  Keep(inputs);
+// finishes one batch, under cover of the reads for the one after.
 #pragma once
 
 #include "kernels/cuda/epilogues.cuh"
@@ -30,14 +31,18 @@ class StagedDrain {
   static constexpr int kStagedRowBytes = (kTransposed ? kBox : kStripeColumns) * 2;
   static constexpr int kStagedRows = kWarpStagingBytes / kStagedRowBytes;
   static constexpr int kLanesPerRow = kStagedRowBytes / kChunkBytes / kParts;
-  static constexpr int kRowsPerPack = kWarpSize / kLanesPerRow;
+  static constexpr int kRowsPerPack = kWarpSize / kLanesPerRow, kBatchRows = kPacks * kRowsPerPack;
   static constexpr int kStripePairs = kStripeColumns / 4;
+  using PackInputs = decltype(std::declval<Epilogue>().Fetch(Site<true>{}));
+  // An epilogue that reads anything starts with a round that only fetches.
+  static constexpr bool kReads = !std::is_empty_v<PackInputs>;
 
  public:
   static constexpr int kTileColumns = 2 * kStripeColumns;
+  static constexpr int kRounds = 2 * kStagedRows / kBatchRows + kReads;
 
   struct Inputs {
-    decltype(std::declval<Epilogue>().Fetch(Site<true>{})) of[kPacks];
+    PackInputs of[kPacks];
   };
 
   MOE_INLINE StagedDrain(const Epilogue& epilogue, const Destination& destination, uint32_t staging,
@@ -47,7 +52,7 @@ class StagedDrain {
         staging_(staging + warp * kWarpStagingBytes),
         warp_(warp) {}
 
-  MOE_INLINE bool IsBusy() const { return stripes_left_ > 0; }
+  MOE_INLINE bool IsBusy() const { return batch_.stripe < stripes_; }
 
   MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
     const int first = kTransposed ? warp_ / kWarpsPerConsumer * kBox : warp_ * kWarpRows;
@@ -62,46 +67,68 @@ class StagedDrain {
       row_ = group_row + tile.row + first, rows_ = tile.rows - first;
       column_ = tile.column, columns_ = columns;
     }
-    stripes_left_ = first >= tile.rows ? 0 : columns > kPartWidth ? 2 : 1;
-    // Also when idle, so that the compiler need not keep the old values beside the new.
+    stripes_ = first >= tile.rows ? 0 : columns > kPartWidth ? 2 : 1;
+    batch_ = {0, kReads ? -kBatchRows : 0};
     RoundStripe(sums);
     if (IsBusy()) Stage();
     RoundStripe(sums + 2 * kStripePairs);
   }
 
-  MOE_INLINE Inputs Fetch() const {
+  MOE_INLINE Inputs FetchNext() const {
     Inputs inputs;
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) inputs.of[i] = epilogue_.Fetch(SiteOf(i));
+    for (int i = 0; i < kPacks; ++i) inputs.of[i] = epilogue_.Fetch(SiteOf(Next(), i));
     return inputs;
   }
 
-  MOE_INLINE void Advance(const Inputs& inputs) {
+  MOE_INLINE void Advance() {
+    if (!kReads || batch_.row >= 0) FinishBatch();
+    batch_ = Next();
+    if (batch_.row == 0 && batch_.stripe == 1 && IsBusy()) Stage();
+  }
+
+  MOE_INLINE void Keep(const Inputs& inputs) { inputs_ = inputs; }
+
+ private:
+  struct Batch {
+    int stripe;
+    int row;  // Its first, in the staging.
+  };
+
+  MOE_INLINE Batch Next() const {
+    // Warps that share their staging must all reach its barriers in the same round.
+    const int end = kTransposed ? kStagedRows : min(kStagedRows, rows_);
+    const int row = batch_.row + kBatchRows;
+    return row < end ? Batch{batch_.stripe, row} : Batch{batch_.stripe + 1, 0};
+  }
+
+  MOE_INLINE static int StagedRow(Batch batch, int pack) {
+    return batch.row + pack * kRowsPerPack + Lane() / kLanesPerRow;
+  }
+
+  MOE_INLINE Site<true> SiteOf(Batch batch, int pack) const {
+    const int shift = batch.stripe * kPartWidth;
+    const int row = StagedRow(batch, pack) + (kTransposed ? shift : 0);
+    const int column = Lane() % kLanesPerRow * kPackSize + (kTransposed ? 0 : shift);
+    const bool inside = batch.stripe < stripes_ && row < rows_ && column < columns_;
+    return {{inside}, group_, row_ + row, column_ + column};
+  }
+
+  MOE_INLINE void FinishBatch() {
     Pack<T> products[kPacks][kParts];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        const int row = StagedRow(i), chunk = part * kLanesPerRow + Lane() % kLanesPerRow;
+        const int row = StagedRow(batch_, i), chunk = part * kLanesPerRow + Lane() % kLanesPerRow;
         products[i][part] = {LoadShared(staging_ + row * kStagedRowBytes + Swizzle(row, chunk))};
       }
     }
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) epilogue_.Finish(SiteOf(i), inputs.of[i], products[i]);
-
-    next_row_ += kPacks * kRowsPerPack;
-    // Warps that share their staging must all reach its barriers in the same step.
-    if (next_row_ < (kTransposed ? kStagedRows : min(kStagedRows, rows_))) return;
-    if (--stripes_left_ == 0) return;
-    Stage();
-    if constexpr (kTransposed) {
-      row_ += kStripeColumns, rows_ -= kStripeColumns;
-    } else {
-      column_ += kPartWidth, columns_ -= kPartWidth;
-    }
+    for (int i = 0; i < kPacks; ++i)
+      epilogue_.Finish(SiteOf(batch_, i), inputs_.of[i], products[i]);
   }
 
- private:
   MOE_INLINE void RoundStripe(const float* sums) {
 #pragma unroll
     for (int i = 0; i < kStripePairs; ++i) held_[i] = RoundPair<T>(sums[2 * i], sums[2 * i + 1]);
@@ -123,16 +150,6 @@ class StagedDrain {
       StoreMatrices<kTransposed>(base + row * kStagedRowBytes + Swizzle(row, chunk), held_ + 4 * i);
     }
     Sync();
-    next_row_ = 0;
-  }
-
-  MOE_INLINE int StagedRow(int pack) const {
-    return next_row_ + pack * kRowsPerPack + Lane() / kLanesPerRow;
-  }
-
-  MOE_INLINE Site<true> SiteOf(int pack) const {
-    const int row = StagedRow(pack), column = Lane() % kLanesPerRow * kPackSize;
-    return {{row < rows_ && column < columns_}, group_, row_ + row, column_ + column};
   }
 
   const Epilogue& epilogue_;
@@ -140,15 +157,18 @@ class StagedDrain {
   uint32_t staging_;
   int warp_;  // Among both consumers' eight.
   uint32_t held_[kStripePairs] = {};
-  int stripes_left_ = 0;  // The staged one, and the held one.
-  // The staged stripe's place in the output.
-  int32_t group_ = 0, row_ = 0, rows_ = 0, column_ = 0, columns_ = 0, next_row_ = 0;
+  Inputs inputs_ = {};
+  Batch batch_ = {};
+  int stripes_ = 0;
+  // This warp's part of the output, from its first stripe on.
+  int32_t group_ = 0, row_ = 0, rows_ = 0, column_ = 0, columns_ = 0;
 };
 
 // For float32 results, which are few: they go straight from the registers.
 class DirectDrain {
  public:
   static constexpr int kTileColumns = kStripeColumns;
+  static constexpr int kRounds = 1;
   struct Inputs {};
 
   MOE_INLINE DirectDrain(const StoreEpilogue<float>& epilogue, const Destination& destination,
@@ -156,8 +176,9 @@ class DirectDrain {
       : epilogue_(epilogue), destination_(destination), warp_(warp) {}
 
   MOE_INLINE bool IsBusy() const { return false; }
-  MOE_INLINE Inputs Fetch() const { return {}; }
-  MOE_INLINE void Advance(Inputs) {}
+  MOE_INLINE Inputs FetchNext() const { return {}; }
+  MOE_INLINE void Advance() {}
+  MOE_INLINE void Keep(Inputs) {}
 
   MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
     const int first_row = tile.group * destination_.rows_per_group + tile.row;

@@ -13,8 +13,6 @@ Extents ExtentsOf(Groups groups, int32_t left_width, int32_t right_width, bool p
   constexpr int kParts = decltype(G::epilogue)::kParts;
   constexpr int kTileColumns = G::Drain::kTileColumns / kParts;
   const int32_t columns = right_width / kParts;
-  if (const char* e = getenv("TUNE_PAIRS"))
-    pairs = e[0] == '0' ? false : e[0] == '1' && G::kLeftDeep ? true : pairs;
   return {groups, left_width, columns, kTileColumns, CeilDiv(columns, kTileColumns), pairs ? 2 : 1};
 }
 
@@ -37,8 +35,7 @@ struct Family {
     using Left = std::conditional_t<kGathers, RowGatherer<true>, RowLoader>;
     using Right = WeightLoader<kTransposed, Epilogue::kParts>;
     using G = Gemm<T, RowSchedule, Left, Right, Epilogue, false>;
-    const bool pairs = groups.max_rows / groups.count >= 2 * kTileRows;
-    const Extents extents = ExtentsOf<G>(groups, input.width, weights.width, pairs);
+    const Extents extents = ExtentsOf<G>(groups, input.width, weights.width, /*pairs=*/true);
     const G gemm{Left(input, groups.max_rows), Right(weights, groups.count, input.width), epilogue,
                  extents, Destination{extents.columns, 0}};
     LaunchGemm(gemm, groups.max_rows / kTileRows + std::min(groups.count, groups.max_rows), gpu);

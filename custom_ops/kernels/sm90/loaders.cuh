@@ -5,6 +5,8 @@
 // boxes comes from. `kDeep` boxes have the reduction along their rows.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/sm90/schedule.cuh"
 #include "kernels/sm90/tensor_map.cuh"
 
@@ -15,48 +17,89 @@ constexpr int kProducerWarps = 4;
 // Left: a tile's rows, which lie together.
 struct RowLoader {
   static constexpr bool kDeep = true, kGathers = false;
+  static constexpr int kRunSteps = INT32_MAX;
+  int32_t window;
   CUtensorMap map;
 
-  RowLoader(const Rows& rows, int32_t count) : map(ClippedRows<kTileRows>::Map(rows, count)) {}
+  RowLoader(const Rows& rows, int32_t count)
+      : window(std::min(count, kTileRows)), map(MapWindows(rows, count, window, kTileRows)) {}
 
+  MOE_INLINE static int2 LookUp(const Work&, int, int) { return {}; }
+  MOE_INLINE static int HandOut(int2, int) { return 0; }
+
+  // The window ends with the tile's rows if it can. Those after it are not stored either way, but
+  // zeros cost less power.
   MOE_INLINE void Start(const Work& work, int step, uint32_t to, uint32_t barrier) const {
-    const int3 at = ClippedRows<kTileRows>::At(step * kStepDepth, work.tile.row, work.tile.rows);
-    CopyBox(to, map, at, barrier);
+    const int first = max(0, work.tile.row + work.tile.rows - window);
+    CopyBox(to, map, {step * kStepDepth, work.tile.row - first, first}, barrier);
   }
 };
 
 // Left: rows picked through an index, which the copy engine cannot do. They are the tile's rows if
-// `kIsDeep`, and otherwise its reduction. Each lane looks up one of its warp's rows.
+// `kIsDeep`, and otherwise its reduction.
+//
+// An index that is read behind the copies arrives behind them, so indices are looked up a whole
+// run of steps ahead, one or two by each lane. Eight lanes then copy each row of a box.
 template <bool kIsDeep>
 struct RowGatherer {
   static constexpr bool kDeep = kIsDeep, kGathers = true;
-  static constexpr int kWarpRows = (kDeep ? kTileRows : kStepDepth) / kProducerWarps;
-  static constexpr int kChunksPerRow = (kDeep ? kStepDepth : kTileRows) / kPackSize;
-  static constexpr int kRowsPerPass = kWarpSize / kChunksPerRow;
+  static constexpr int kRunSteps = kDeep ? INT32_MAX : 4;
+  static constexpr int kRows = kDeep ? kTileRows : kStepDepth;
+  static constexpr int kWarpRows = kRows / kProducerWarps, kRowsPerPass = kWarpSize / 8;
+  static constexpr int kPasses = kWarpRows / kRowsPerPass;
+
+  // One thread's rows in one step; -1 outside the group.
+  struct Sources {
+    int32_t of[kPasses];
+  };
+
   Rows rows;
+  Matrix<const uint16_t> matrix;
 
-  RowGatherer(const Rows& source, int32_t /*count*/) : rows(source) {}
+  RowGatherer(const Rows& source, int32_t /*count*/)
+      : rows(source), matrix(rows.data, rows.width) {}
 
-  // -1 past the group's end.
-  MOE_INLINE int32_t LookUp(const Work& work, int step, int warp) const {
-    const int row = warp * kWarpRows + Lane() % kWarpRows + (kDeep ? 0 : step * kStepDepth);
-    if (row >= (kDeep ? work.tile.rows : work.length)) return -1;
-    return rows.Source((kDeep ? work.tile.row : work.begin) + row);
+  // A thread's rows are 8 apart, which gives them all the same swizzle.
+  MOE_INLINE static int RowOf(int warp, int pass, int lane_group) {
+    return warp / 2 * (kRows / 2) + pass * 8 + warp % 2 * kRowsPerPass + lane_group;
   }
 
-  MOE_INLINE void Gather(const Work& work, int step, int warp, int32_t source, uint32_t to) const {
-    const int chunk = Lane() % kChunksPerRow;
-    const int column = (kDeep ? step * kStepDepth : work.tile.row) + chunk * kPackSize;
-    const char* from = static_cast<const char*>(rows.data) + column * kElementBytes;
-    const uint32_t stride = rows.width * kElementBytes;
-    to += warp * kWarpRows * kBoxRowBytes + chunk / 8 * kBoxBytes;
+  // For the run that starts at `step`.
+  MOE_INLINE int2 LookUp(const Work& work, int step, int warp) const {
+    const int mine = RowOf(warp, Lane() / kRowsPerPass % kPasses, Lane() % kRowsPerPass);
+    if constexpr (kDeep) return {mine < work.tile.rows ? rows.Source(work.tile.row + mine) : -1};
+    const auto of_step = [&](int wanted) {
+      const int row = work.RowOfStep(wanted) + mine;
+      return wanted < work.tile.steps && row >= 0 ? rows.Source(work.begin + row) : -1;
+    };
+    step += Lane() / kWarpRows;
+    return {of_step(step), of_step(step + 2)};
+  }
+
+  MOE_INLINE static Sources HandOut(int2 looked_up, int step) {
+    const int32_t mine = step & 2 ? looked_up.y : looked_up.x;
+    const int first_lane = (step & 1) * kWarpRows + Lane() / 8;
+    Sources sources;
 #pragma unroll
-    for (int first = 0; first < kWarpRows; first += kRowsPerPass) {
-      const int row = first + Lane() / kChunksPerRow;
-      const int32_t token = __shfl_sync(kAllLanes, source, row);
-      CopyVector(to + row * kBoxRowBytes + Swizzle(row, chunk % 8),
-                 from + uint64_t{static_cast<uint32_t>(token)} * stride,
-                 token >= 0 && column < rows.width);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      sources.of[pass] = __shfl_sync(kAllLanes, mine, first_lane + pass * kRowsPerPass);
+    }
+    return sources;
+  }
+
+  MOE_INLINE void Gather(const Work& work, int step, int warp, const Sources& sources,
+                         uint32_t to) const {
+    const int row = RowOf(warp, 0, Lane() / 8), chunk = Lane() % 8;
+    const int column = (kDeep ? step * kStepDepth : work.tile.row) + chunk * kPackSize;
+    to += row * kBoxRowBytes + Swizzle(row, chunk);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint16_t* from = matrix.At(sources.of[pass], column);
+#pragma unroll
+      for (int box = 0; box < kTileRows / kRows; ++box) {
+        CopyVector(to + pass * 8 * kBoxRowBytes + box * kBoxBytes, from + box * kBox,
+                   sources.of[pass] >= 0 && column + box * kBox < rows.width);
+      }
     }
   }
 };
@@ -86,12 +129,10 @@ struct GroupLoader {
   static constexpr bool kDeep = false;
   CUtensorMap map;
 
-  GroupLoader(const Rows& rows, int32_t count) : map(ClippedRows<kStepDepth>::Map(rows, count)) {}
+  GroupLoader(const Rows& rows, int32_t count) : map(MapWindows(rows, count, count, kStepDepth)) {}
 
   MOE_INLINE int3 Box(const Work& work, int step, int box) const {
-    const int done = step * kStepDepth;
-    return ClippedRows<kStepDepth>::At(work.tile.column + box * kBox, work.begin + done,
-                                       min(kStepDepth, work.length - done));
+    return {work.tile.column + box * kBox, work.RowOfStep(step), work.begin};
   }
 };
 

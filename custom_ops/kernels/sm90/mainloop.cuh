@@ -9,7 +9,6 @@ namespace paddle_moe::sm90 {
 
 constexpr int kConsumerWarps = 2 * kWarpsPerConsumer;
 constexpr int kThreads = (kProducerWarps + kConsumerWarps) * kWarpSize;
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
 constexpr int kRingBytes = 192 * 1024;
 
 template <typename Element, typename ScheduleType, typename Left, typename Right, typename Epilogue,
@@ -20,7 +19,12 @@ struct Gemm {
   using Drain = std::conditional_t<std::is_same_v<typename Epilogue::Value, float>, DirectDrain,
                                    StagedDrain<Epilogue, kTransposesOutput>>;
   static constexpr bool kGathers = Left::kGathers;
+  static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;
+  static constexpr int kRunSteps = Left::kRunSteps;
   static constexpr bool kLeftDeep = Left::kDeep, kRightDeep = Right::kDeep;
+  // A ragged reduction has the busier producer, and only ever a light epilogue.
+  static constexpr int kProducerRegisters = kLeftDeep ? 56 : 72;
+  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
   static constexpr int kLeftBytes = kTileRows / kBox * kBoxBytes;
   static constexpr int kRightBoxes = Drain::kTileColumns / kBox;
   static constexpr int kStageBytes = kLeftBytes + kRightBoxes * kBoxBytes;
@@ -60,13 +64,20 @@ struct Cursor {
   }
 };
 
-// By one thread. The blocks of a pair each fetch half of the right operand, for both.
+// By one thread of each loading warp. The blocks of a pair each fetch half of the right operand,
+// for both.
 template <typename G>
-MOE_INLINE void StartBoxes(const G& gemm, const Work& work, int step, const Cursor<G>& cursor) {
-  ArriveAndExpect(cursor.Full(), G::kStageBytes - (G::kGathers ? G::kLeftBytes : 0));
+MOE_INLINE void StartBoxes(const G& gemm, const Work& work, int step, const Cursor<G>& cursor,
+                           int warp) {
+  if (warp == 0) {
+    if (step == 0) cursor.shared.tiles[cursor.stage] = work.tile;
+    ArriveAndExpect(cursor.Full(), G::kStageBytes - (G::kGathers ? G::kLeftBytes : 0));
+  }
   if constexpr (!G::kGathers) gemm.left.Start(work, step, cursor.Left(), cursor.Full());
 #pragma unroll
-  for (int box = 0; box < G::kRightBoxes; ++box) {
+  for (int first = 0; first < G::kRightBoxes; first += G::kLoadingWarps) {
+    const int box = first + warp;
+    if (box >= G::kRightBoxes) break;
     const uint32_t to = cursor.Right() + box * kBoxBytes;
     const int3 at = gemm.right.Box(work, step, box);
     if (!work.paired) {
@@ -81,31 +92,28 @@ template <typename G>
 MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, int warp) {
   typename G::Schedule schedule(gemm.extents, shared.table);
   Cursor<G> cursor{shared};
-  // Indices are looked up ahead, so that a free stage never waits for them.
-  const auto look_up = [&](const Work& work, int step) {
-    if constexpr (G::kGathers) return gemm.left.LookUp(work, step, warp);
-    return 0;
-  };
+  const auto& left = gemm.left;
   Work work = schedule.Next();
-  int32_t source = look_up(work, 0);
+  int2 upcoming = left.LookUp(work, 0, warp);
   while (work.tile.steps > 0) {
     const Work next = schedule.Next();
-    const int32_t next_tiles_source = look_up(next, 0);
-    for (int step = 0; step < work.tile.steps; ++step, cursor.Advance()) {
-      const int32_t next_steps_source = G::kLeftDeep ? source : look_up(work, step + 1);
-      cursor.AwaitEmpty();
-      if (warp == 0 && ElectOneLane()) {
-        if (step == 0) shared.tiles[cursor.stage] = work.tile;
-        StartBoxes(gemm, work, step, cursor);
+    for (int step = 0; step < work.tile.steps;) {
+      const int2 looked_up = upcoming;
+      auto sources = left.HandOut(looked_up, 0);
+      const int end = step + min(G::kRunSteps, work.tile.steps - step);
+      upcoming = end < work.tile.steps ? left.LookUp(work, end, warp) : left.LookUp(next, 0, warp);
+#pragma unroll 1
+      for (; step < end; ++step, cursor.Advance()) {
+        cursor.AwaitEmpty();
+        if (ElectOneLane()) StartBoxes(gemm, work, step, cursor, warp);
+        if constexpr (G::kGathers) {
+          left.Gather(work, step, warp, sources, cursor.Left());
+          ArriveAfterCopies(cursor.Full());
+          if (!G::kLeftDeep) sources = left.HandOut(looked_up, step + 1);
+        }
       }
-      if constexpr (G::kGathers) {
-        gemm.left.Gather(work, step, warp, source, cursor.Left());
-        ArriveAfterCopies(cursor.Full());
-      }
-      source = next_steps_source;
     }
     work = next;
-    source = next_tiles_source;
   }
   cursor.AwaitEmpty();
   if (warp == 0 && ElectOneLane()) {
@@ -121,11 +129,17 @@ MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
   typename G::Drain drain(gemm.epilogue, gemm.destination, SharedAddress(shared.staging), warp);
   Cursor<G> cursor{shared};
   const auto release = [&](uint32_t empty) {
-    if (Lane() < gemm.extents.cluster_size) ArriveInBlock(empty, Lane());
+    if (!ElectOneLane()) return;
+    ArriveInBlock(empty, 0);
+    if (gemm.extents.cluster_size > 1) ArriveInBlock(empty, 1);
   };
   const auto finish_draining = [&] {
 #pragma unroll 1
-    while (drain.IsBusy()) drain.Advance(drain.Fetch());
+    while (drain.IsBusy()) {
+      const auto inputs = drain.FetchNext();
+      drain.Advance();
+      drain.Keep(inputs);
+    }
   };
 
   float sums[G::Drain::kTileColumns / 2] = {};
@@ -136,10 +150,7 @@ MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
     if (steps == 0) break;
     const bool has_rows = Uniform(tile.rows) > consumer * kBox;
     uint32_t in_use = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, cursor.Advance()) {
-      typename G::Drain::Inputs inputs;
-      if (drain.IsBusy()) inputs = drain.Fetch();
+    const auto multiply = [&](int step) {
       cursor.AwaitFull();
       if (has_rows) {
         BeginMmas();
@@ -154,7 +165,19 @@ MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
       AwaitMmas<1>();
       if (step > 0) release(in_use);
       in_use = cursor.Empty();
-      if (drain.IsBusy()) drain.Advance(inputs);
+      cursor.Advance();
+    };
+
+    // The last tile's rounds are spread evenly over this one's steps, and its traffic with them.
+    // Idle warps go through them too: a warpgroup must reach each MMA along one path.
+#pragma unroll 1
+    for (int round = 1, step = 0; step < steps; ++round) {
+      const auto inputs = drain.FetchNext();
+      multiply(step++);
+      if (drain.IsBusy()) drain.Advance();
+#pragma unroll 1
+      while (step < round * steps / G::Drain::kRounds) multiply(step++);
+      drain.Keep(inputs);
     }
     AwaitMmas<0>();
     Settle(sums);
@@ -180,14 +203,14 @@ __global__ void __launch_bounds__(kThreads, 1) GroupedGemm(const __grid_constant
   }
   SyncCluster();
   AwaitEarlierKernels();
-  G::Schedule::Prepare(gemm.extents, shared.table, reinterpret_cast<int32_t*>(shared.staging));
+  G::Schedule::Prepare(gemm.extents, shared.table);
 
   const int warp = Uniform(threadIdx.x / kWarpSize);
   if (warp < kProducerWarps) {
-    ShrinkRegisters<kProducerRegisters>();
-    if (G::kGathers || warp == 0) Produce(gemm, shared, warp);
+    ShrinkRegisters<G::kProducerRegisters>();
+    if (warp < G::kLoadingWarps) Produce(gemm, shared, G::kGathers ? warp : 0);
   } else {
-    GrowRegisters<kConsumerRegisters>();
+    GrowRegisters<G::kConsumerRegisters>();
     Consume(gemm, shared, warp - kProducerWarps);
   }
   SyncCluster();  // The partner may still signal this block's barriers.

@@ -23,6 +23,11 @@ struct Work {
   int32_t begin;  // Of the group's rows, where those are the reduction.
   int32_t length;
   bool paired;  // The cluster's other block has the same right operand.
+
+  // The steps end with the group, so the first may start before it, at a negative row.
+  MOE_INLINE int RowOfStep(int step) const {
+    return length - kStepDepth - (tile.steps - 1 - step) * kStepDepth;
+  }
 };
 
 struct Extents {
@@ -40,7 +45,7 @@ struct Extents {
 class RowSchedule {
  public:
   struct Table {};
-  MOE_INLINE static void Prepare(const Extents&, Table&, int32_t*) {}
+  MOE_INLINE static void Prepare(const Extents&, Table&) {}
 
   MOE_INLINE RowSchedule(const Extents& extents, const Table&) : extents_(extents) {}
 
@@ -103,28 +108,26 @@ class RowSchedule {
 // Ragged reduction. A tile takes as long as its group is, so the longest groups go first and the
 // blocks take turns back and forth, which evens out their totals.
 class SumSchedule {
-  static constexpr int kMaxOrdered = 512;  // More groups than this even out by themselves.
+  static constexpr int kMaxOrdered = 384;  // What fits. More groups even out by themselves.
 
  public:
   struct Table {
+    int32_t offsets[kMaxOrdered + 1];
     uint16_t by_length[kMaxOrdered];
   };
 
   // By the whole block.
-  MOE_INLINE static void Prepare(const Extents& extents, Table& table, int32_t* lengths) {
-    const Groups& groups = extents.groups;
-    if (groups.count > kMaxOrdered) return;
-    for (int g = threadIdx.x; g < groups.count; g += blockDim.x) {
-      lengths[g] = groups.End(g) - groups.Begin(g);
-    }
+  MOE_INLINE static void Prepare(const Extents& extents, Table& table) {
+    const int count = extents.groups.count;
+    if (count > kMaxOrdered) return;
+    for (int g = threadIdx.x; g <= count; g += blockDim.x)
+      table.offsets[g] = extents.groups.Begin(g);
     __syncthreads();
-    for (int g = threadIdx.x; g < groups.count; g += blockDim.x) {
-      const int length = lengths[g];
+    const auto length = [&](int g) { return table.offsets[g + 1] - table.offsets[g]; };
+    for (int g = threadIdx.x; g < count; g += blockDim.x) {
       int place = 0;
 #pragma unroll 8
-      for (int other = 0; other < groups.count; ++other) {
-        place += lengths[other] > length - (other < g);
-      }
+      for (int other = 0; other < count; ++other) place += length(other) > length(g) - (other < g);
       table.by_length[place] = g;
     }
     __syncthreads();
@@ -142,8 +145,12 @@ class SumSchedule {
     const Groups& groups = extents_.groups;
     if (place >= groups.count) return {};
 
-    const int group = groups.count > kMaxOrdered ? place : table_.by_length[place];
-    const int begin = groups.Begin(group), length = groups.End(group) - begin;
+    const bool ordered = groups.count <= kMaxOrdered;
+    const int group = Uniform(ordered ? table_.by_length[place] : place);
+    const auto offset = [&](int g) {
+      return Uniform(ordered ? table_.offsets[g] : groups.Begin(g));
+    };
+    const int begin = offset(group), length = offset(group + 1) - begin;
     const int row = index % row_tiles * kTileRows;
     const int column = strip % extents_.column_tiles * extents_.tile_columns;
     // An empty group takes one step of zeros.
