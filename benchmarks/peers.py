@@ -3,8 +3,9 @@
 dense    The ceiling: the two batched cuBLAS products on even groups, and nothing else.
 grouped  `torch._grouped_mm`, with separate routing, permutation, activation and combine.
 sonic    SonicMoE, with its default tiles. Gated shapes only.
+loop     One float32 product for each expert, started from Python.
 
-Each is replayed from a CUDA graph, so none pays for Python.
+All but `loop` are in bfloat16 and replayed from a CUDA graph, so they do not pay for Python.
 """
 
 from __future__ import annotations
@@ -17,48 +18,59 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .shapes import SHAPES, Shape
+from .data import WEIGHT_SCALE, decode, random_layer, relative_errors
+from .shapes import ACCURACY, SHAPES, Shape
 from .timing import Step, median_ms
 
 # A forward pass, and the tensors that it has gradients for.
 Peer = tuple[Callable[[], Sequence[Tensor]], list[Tensor]]
 
 
-def leaf(*size: int, scale: float = 0.02) -> Tensor:
+def leaf(*size: int, scale: float = WEIGHT_SCALE) -> Tensor:
     return torch.empty(size, device="cuda", dtype=torch.bfloat16).normal_(0, scale).requires_grad_()
 
 
 def layer_leaves(shape: Shape) -> list[Tensor]:
-    """The input, the router, and the up and down weights in PyTorch's [out, in] order."""
+    """The input, the router, both weights in PyTorch's [out, in] order, and any biases."""
+    biases = [] if shape.gated else [shape.d_up, shape.d_model]
     return [
         leaf(shape.tokens, shape.d_model, scale=1),
         leaf(shape.experts, shape.d_model),
         leaf(shape.experts, shape.d_up, shape.d_model),
         leaf(shape.experts, shape.d_model, shape.d_hidden),
+        *(leaf(shape.experts, width) for width in biases),
     ]
 
 
 def dense(shape: Shape) -> Peer:
-    up, down = layer_leaves(shape)[2:]
+    up, down = layer_leaves(shape)[2:4]
     rows = shape.tokens * shape.top_k // shape.experts
     a, b = (leaf(shape.experts, rows, width, scale=1) for width in (shape.d_model, shape.d_hidden))
     return lambda: (torch.bmm(a, up.mT), torch.bmm(b, down.mT)), [a, b, up, down]
 
 
-def grouped_layer(
-    top_k: int, x: Tensor, router: Tensor, up: Tensor, down: Tensor, *biases: Tensor
-) -> Tensor:
+def grouped_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
+    return torch._grouped_mm(rows, weight.mT, ends)
+
+
+def looped_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
+    groups = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat(list(map(functional.linear, groups, weight.unbind())))
+
+
+def unfused_layer(product: Callable[..., Tensor], top_k: int, leaves: list[Tensor]) -> Tensor:
+    x, router, up, down, *biases = leaves
     top_logits, ids = (x @ router.T).topk(top_k)
     row_experts, row_slots = ids.flatten().sort()
     every_expert = torch.arange(len(router), device=x.device)
     ends = torch.searchsorted(row_experts, every_expert, right=True, out_int32=True)
-    hidden = torch._grouped_mm(x.index_select(0, row_slots // top_k), up.mT, ends)
+    hidden = product(x.index_select(0, row_slots // top_k), ends, up)
     if biases:
         activated = functional.gelu(hidden + biases[0].index_select(0, row_experts))
     else:
         gate, linear = hidden.chunk(2, dim=-1)
         activated = functional.silu(gate) * linear
-    rows = torch._grouped_mm(activated, down.mT, ends)
+    rows = product(activated, ends, down)
     if biases:
         rows = rows + biases[1].index_select(0, row_experts)
     by_slot = rows.index_select(0, row_slots.argsort()).unflatten(0, ids.shape)
@@ -67,9 +79,12 @@ def grouped_layer(
 
 def grouped(shape: Shape) -> Peer:
     leaves = layer_leaves(shape)
-    if not shape.gated:
-        leaves += [leaf(shape.experts, shape.d_up), leaf(shape.experts, shape.d_model)]
-    return lambda: [grouped_layer(shape.top_k, *leaves)], leaves
+    return lambda: [unfused_layer(grouped_product, shape.top_k, leaves)], leaves
+
+
+def loop(shape: Shape) -> Peer:
+    leaves = [each.detach().float().requires_grad_() for each in layer_leaves(shape)]
+    return lambda: [unfused_layer(looped_product, shape.top_k, leaves)], leaves
 
 
 def sonic(shape: Shape) -> Peer:
@@ -100,29 +115,50 @@ def replay_ms(step: Step) -> float:
     return median_ms(graph.replay, torch.cuda.synchronize)
 
 
-def measure(peer: Peer, trains: bool) -> dict[str, float]:
+def eager_ms(step: Step) -> float:
+    return median_ms(step, torch.cuda.synchronize, min_calls=3)
+
+
+def measure(peer: Peer, trains: bool, time_ms: Callable[[Step], float]) -> dict[str, float]:
     forward, leaves = peer
     if not trains:
         with torch.no_grad():
-            return dict.fromkeys(("step_ms", "forward_ms"), replay_ms(forward))
+            return dict.fromkeys(("step_ms", "forward_ms"), time_ms(forward))
     output_grads = [torch.randn_like(output) for output in forward()]
-    step_ms = replay_ms(lambda: torch.autograd.grad(forward(), leaves, output_grads))
+    step_ms = time_ms(lambda: torch.autograd.grad(forward(), leaves, output_grads))
     before = torch.cuda.memory_allocated()
     outputs = forward()
     held_mib = (torch.cuda.memory_allocated() - before) / 2**20
     del outputs
-    return {"step_ms": step_ms, "forward_ms": replay_ms(forward), "held_mib": held_mib}
+    return {"step_ms": step_ms, "forward_ms": time_ms(forward), "held_mib": held_mib}
+
+
+def grouped_errors() -> dict[str, float]:
+    """Against float64 with `grouped`'s own choices, which its rounded logits sometimes change."""
+    inputs = random_layer(ACCURACY, "bfloat16")
+    tensors = {k: torch.tensor(decode(v), device="cuda").bfloat16() for k, v in inputs.items()}
+    names = ["x", "router", "up_weight", "down_weight"]
+    x, *weights = (tensors[name].requires_grad_() for name in names)
+    leaves = [x, *(weight.mT.contiguous() for weight in weights)]
+    y = unfused_layer(grouped_product, ACCURACY.top_k, leaves)
+    y.backward(tensors["y_grad"])
+    results = {"y": y.detach()} | {name: tensors[name].grad for name in names}
+    ids = (x @ leaves[1].T).topk(ACCURACY.top_k).indices.cpu().numpy()
+    arrays = {name: value.float().cpu().numpy() for name, value in results.items()}
+    return relative_errors(ACCURACY, inputs, arrays, ids)
 
 
 def main(peers: str, *shapes: str) -> None:
+    if peers == "errors":
+        print(json.dumps(grouped_errors()))
     for name in shapes:
         shape = SHAPES[name]
         for peer in peers.split(","):
             if peer == "sonic" and not shape.gated:
                 continue
             torch.manual_seed(0)
-            build = {"dense": dense, "grouped": grouped, "sonic": sonic}[peer]
-            figures = measure(build(shape), shape.trains)
+            build = {"dense": dense, "grouped": grouped, "sonic": sonic, "loop": loop}[peer]
+            figures = measure(build(shape), shape.trains, eager_ms if build is loop else replay_ms)
             print(json.dumps({"shape": name, "layer": peer, **figures}), flush=True)
 
 

@@ -15,6 +15,10 @@ class Shape(NamedTuple):
     trains: bool = True
 
     @property
+    def activation(self) -> str:
+        return "swiglu" if self.gated else "gelu"
+
+    @property
     def d_up(self) -> int:
         return self.d_hidden * (2 if self.gated else 1)
 
@@ -39,3 +43,5 @@ FURTHER = {
     "deepseek-v2-lite": Shape(16384, 2048, 1408, 64, 6),
 }
 SHAPES = STANDING | FURTHER
+# Small enough to compare every element with float64.
+ACCURACY = Shape(1024, 1024, 512, 16, 4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -85,18 +84,14 @@ def _with_gradient(variable: paddle.Tensor) -> paddle.Tensor:
 
 def dtype_name(tensor: paddle.Tensor) -> str:
     """Return "float32", "bfloat16" and so on, in any mode."""
-    return _name_of(tensor.dtype)
-
-
-@functools.lru_cache(typed=True)
-def _name_of(dtype: object) -> str:
-    name = convert_dtype(dtype)
+    name = convert_dtype(tensor.dtype)
     return "bfloat16" if name == "uint16" else name
 
 
 def autocast_dtype() -> str | None:
     """Return the type that `paddle.amp.auto_cast` now gives matrix products, if it is on."""
     state = core._get_amp_attrs() if IS_PADDLE_3 else framework._dygraph_tracer()
-    if state is None or state._amp_level == core.AmpLevel.O0:
+    # The type is float32 whenever it is off, and is quicker to read than the level.
+    if state is None or state._amp_dtype == "float32" or state._amp_level == core.AmpLevel.O0:
         return None
     return state._amp_dtype

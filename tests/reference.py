@@ -74,13 +74,14 @@ def experts(x, ids, scores, weights, y_grad, activation):
     return out
 
 
-def layer(x, weights, y_grad, aux_grad, activation, top_k, renormalize, balance_weight):
+def layer(x, weights, y_grad, aux_grad, activation, top_k, renormalize, balance_weight, ids=None):
     """As `experts`, with "ids" and "aux", for the objective <y, y_grad> + aux_grad * aux."""
     logits = x @ weights["router"]
     tokens, num_experts = logits.shape
     p = np.exp(logits - logits.max(1, keepdims=True))
     p /= p.sum(1, keepdims=True)
-    ids = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    if ids is None:
+        ids = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
     top = np.take_along_axis(p, ids, 1)
     total = top.sum(1, keepdims=True) if renormalize else 1
     out = experts(x, ids, top / total, weights, y_grad, activation)

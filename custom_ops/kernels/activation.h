@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "kernels/task.h"
 
@@ -52,11 +53,12 @@ struct Silu {
   }
 };
 
+constexpr double kInverseSqrt2Pi = 0.39894228040143268;
+
 struct Gelu {
   template <typename Real>
   MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
     constexpr Real kInverseSqrt2 = 0.70710678118654752;
-    constexpr Real kInverseSqrt2Pi = 0.39894228040143268;
     const Real bell = Exp(Real{-0.5} * x * x);
     Real cdf;
     if constexpr (sizeof(Real) == sizeof(double)) {
@@ -70,7 +72,18 @@ struct Gelu {
       const Real tail = 0.5f * t * series * bell;
       cdf = x < 0 ? tail : 1 - tail;
     }
-    return {x * cdf, cdf + x * kInverseSqrt2Pi * bell};
+    return {x * cdf, cdf + x * Real{kInverseSqrt2Pi} * bell};
+  }
+};
+
+// For 16-bit results, in little over half the instructions: a logistic curve fitted to
+// within 3.1e-5 of the normal distribution, which is an eighth of float16's rounding.
+struct CoarseGelu {
+  MOE_HOST_DEVICE Point<float> operator()(float x) const {
+    const float square = x * x, capped = fminf(square, 36);
+    const float logit = x * (1.5952552f + capped * (0.07385109f + capped * -0.00068234907f));
+    const float cdf = Reciprocal(1 + Exp(-logit));
+    return {x * cdf, cdf + x * float{kInverseSqrt2Pi} * Exp(-0.5f * square)};
   }
 };
 
@@ -86,11 +99,11 @@ struct Relu {
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
-template <typename Body>
+template <typename Element, typename Body>
 MOE_HOST_DEVICE void WithCurve(Curve curve, Body body) {
   switch (curve) {
     case Curve::kSilu: return body(Silu{});
-    case Curve::kGelu: return body(Gelu{});
+    case Curve::kGelu: return body(std::conditional_t<sizeof(Element) == 2, CoarseGelu, Gelu>{});
     case Curve::kRelu: return body(Relu{});
   }
 }

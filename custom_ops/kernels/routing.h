@@ -35,7 +35,7 @@ struct SortSlots {
   MOE_HOST_DEVICE void Record(int32_t slot, int32_t /*expert*/, int32_t row) const {
     if (slot_rows) slot_rows[slot] = row;
     if (row < 0) return;
-    row_tokens.Set(row, slot / top_k);
+    row_tokens.Set(row, top_k == 1 ? slot : slot / top_k);
     if (row_scores.data) row_scores.Set(row, scores[slot]);
   }
 };

@@ -103,6 +103,8 @@ def _compute_dtype(x: Tensor) -> str:
 
 
 def _widened(scores: Tensor, x: Tensor) -> Tensor:
+    if scores.dtype == paddle.float32 and x.dtype != paddle.float64:
+        return scores
     given, wide = dtype_name(scores), "float64" if dtype_name(x) == "float64" else "float32"
     return scores.astype(wide) if given != wide and "float" in given else scores
 

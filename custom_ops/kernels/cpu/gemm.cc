@@ -135,13 +135,15 @@ void Run(const Project& task, Cpu) {
 
 void Run(const ProjectAndActivate& task, Cpu) {
   cpu::WithReal(task.dtype, [&](auto real) {
-    WithCurve(task.activation.curve, [&](auto curve) { Activate<decltype(real)>(task, curve); });
+    using Real = decltype(real);
+    WithCurve<Real>(task.activation.curve, [&](auto curve) { Activate<Real>(task, curve); });
   });
 }
 
 void Run(const BackpropActivation& task, Cpu) {
   cpu::WithReal(task.dtype, [&](auto real) {
-    WithCurve(task.activation.curve, [&](auto curve) { Backprop<decltype(real)>(task, curve); });
+    using Real = decltype(real);
+    WithCurve<Real>(task.activation.curve, [&](auto curve) { Backprop<Real>(task, curve); });
   });
 }
 

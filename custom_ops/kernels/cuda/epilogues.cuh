@@ -22,15 +22,6 @@ struct Site : Extent<kAligned> {
 };
 
 template <typename T>
-__device__ __forceinline__ Pack<T> Add(const Pack<T>& a, const Pack<T>& b) {
-  Floats sum = Widen(a);
-  const Floats other = Widen(b);
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) sum.at[i] += other.at[i];
-  return Round<T>(sum);
-}
-
-template <typename T>
 struct StoreEpilogue {
   using Value = T;
   static constexpr int kParts = 1;
@@ -120,7 +111,7 @@ struct ActivateEpilogue {
       }
       pre[part] = Widen(pack);
     }
-    WithCurve(curve, [&](auto function) {
+    WithCurve<T>(curve, [&](auto function) {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
         out.at[i] = function(pre[0].at[i]).value * (kGated ? pre[kParts - 1].at[i] : 1);
@@ -176,7 +167,7 @@ struct BackpropEpilogue {
                                          const Pack<T> (&products)[1]) const {
     Pack<T> gate_grads, up_grads, scored;
     float score_grad = 0;  // Columns past the width add nothing: every curve is 0 at 0.
-    WithCurve(curve, [&](auto function) {
+    WithCurve<T>(curve, [&](auto function) {
       const Floats grads = Widen(products[0]);
       const Floats gate = Widen(inputs.pre[0]), up = Widen(inputs.pre[kHalves - 1]);
       Floats gate_values, up_values, scored_values;

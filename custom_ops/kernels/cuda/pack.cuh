@@ -66,6 +66,26 @@ __device__ __forceinline__ Floats Widen(const Pack<T>& pack) {
   return floats;
 }
 
+template <typename T>
+__device__ __forceinline__ Pack<T> Add(Pack<T> sum, const Pack<T>& other) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2) {
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    auto* pairs = reinterpret_cast<Pair*>(sum.vectors);
+#pragma unroll
+    for (int i = 0; i < kPackSize / 2; ++i) {
+      pairs[i] = __hadd2(pairs[i], reinterpret_cast<const Pair*>(other.vectors)[i]);
+    }
+    return sum;
+  }
+#endif
+  Floats floats = Widen(sum);
+  const Floats others = Widen(other);
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) floats.at[i] += others.at[i];
+  return Round<T>(floats);
+}
+
 // Predicated by hand: the compiler would branch around each access and its address arithmetic.
 __device__ __forceinline__ uint4 LoadVectorIf(bool wanted, const uint4* from) {
   uint4 v = {};

@@ -84,30 +84,29 @@ __global__ void __launch_bounds__(kThreads) SumChunks(int32_t* table, int chunks
   if (threadIdx.x == 0) totals.Set(blockIdx.x, total);
 }
 
-// The lanes whose key equals this lane's, found one bit at a time.
-__device__ unsigned LanesWithKey(unsigned key, int num_bits) {
-  unsigned lanes = kAllLanes;
-  for (int bit = 0; bit < num_bits; ++bit) {
-    const bool set = key >> bit & 1;
-    const unsigned vote = __ballot_sync(kAllLanes, set);
-    lanes &= set ? vote : ~vote;
-  }
-  return lanes;
-}
-
 // Each slot's rank among its expert's slots in this warp. Leaves the warp's counts in `counters`.
 template <int kItems>
 __device__ void RankInWarp(const int32_t (&experts)[kItems], Window window, int32_t* counters,
                            int32_t (&ranks)[kItems]) {
+  // A slot's peers are the lanes that hold the same expert, found one bit at a time.
+  unsigned peers[kItems];
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) peers[i] = __ballot_sync(kAllLanes, window.Holds(experts[i]));
+  for (int bit = 1; bit < window.size; bit *= 2) {
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      const unsigned vote = __ballot_sync(kAllLanes, experts[i] & bit);
+      peers[i] &= experts[i] & bit ? vote : ~vote;
+    }
+  }
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     const bool held = window.Holds(experts[i]);
-    const int key = held ? experts[i] - window.first : window.size;
-    const unsigned peers = LanesWithKey(key, 32 - __clz(window.size));
-    const int earlier_peers = __popc(peers & ((1u << Lane()) - 1));
-    ranks[i] = held ? counters[key] + earlier_peers : 0;
+    const int key = held ? experts[i] - window.first : 0;
+    const int earlier_peers = __popc(peers[i] & ((1u << Lane()) - 1));
+    ranks[i] = counters[key] + earlier_peers;
     __syncwarp();
-    if (held && earlier_peers == 0) counters[key] = ranks[i] + __popc(peers);
+    if (held && earlier_peers == 0) counters[key] = ranks[i] + __popc(peers[i]);
     __syncwarp();
   }
 }

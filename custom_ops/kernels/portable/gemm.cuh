@@ -96,8 +96,11 @@ __device__ __forceinline__ void MultiplyTile(int32_t depth, Load load, Placement
     AwaitCopies<kStages - 2>();
     __syncthreads();
     const int oldest = filling + 1 == kStages ? 0 : filling + 1;
-    if (step >= 0 && QuarterRow() < tile.rows) {
-      sums.Add(shared.stages[oldest].left, shared.stages[oldest].right);
+    const auto& [left, right] = shared.stages[oldest];
+    if (const int rows = step < 0 ? 0 : tile.rows - QuarterRow(); rows > kStripRows) {
+      sums.template Add<kNumStrips>(left, right);
+    } else if (rows > 0) {
+      sums.template Add<1>(left, right);
     }
     if (const int ahead = step + kStages - 1; ahead < steps) {
       load(shared.stages[filling].left, shared.stages[filling].right, ahead * kTileDepth<T>);

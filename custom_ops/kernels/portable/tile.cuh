@@ -39,7 +39,8 @@ struct Tile {
   static constexpr int kVector = sizeof(uint4) / sizeof(T);
   static constexpr int kRows = kDeep ? kTileSize : kTileDepth<T>;
   static constexpr int kColumns = kDeep ? kTileDepth<T> : kTileSize;
-  static constexpr int kStride = kColumns + kVector;  // The padding avoids bank conflicts.
+  static constexpr int kStride =
+      kColumns + (kDeep ? kVector : 8);  // The padding avoids bank conflicts.
   static constexpr int kLanesPerRow = kColumns / kVector;
   static constexpr int kPasses = kRows * kLanesPerRow / kThreads;
 

@@ -129,17 +129,10 @@ MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
   typename G::Drain drain(gemm.epilogue, gemm.destination, SharedAddress(shared.staging), warp);
   Cursor<G> cursor{shared};
   const auto release = [&](uint32_t empty) {
+    __syncwarp();
     if (!ElectOneLane()) return;
     ArriveInBlock(empty, 0);
     if (gemm.extents.cluster_size > 1) ArriveInBlock(empty, 1);
-  };
-  const auto finish_draining = [&] {
-#pragma unroll 1
-    while (drain.IsBusy()) {
-      const auto inputs = drain.FetchNext();
-      drain.Advance();
-      drain.Keep(inputs);
-    }
   };
 
   float sums[G::Drain::kTileColumns / 2] = {};
@@ -171,21 +164,26 @@ MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
     // The last tile's rounds are spread evenly over this one's steps, and its traffic with them.
     // Idle warps go through them too: a warpgroup must reach each MMA along one path.
 #pragma unroll 1
-    for (int round = 1, step = 0; step < steps; ++round) {
+    for (int round = 1, step = 0; round <= G::Drain::kRounds; ++round) {
+      const int end = CeilDiv(static_cast<unsigned>(round * steps), G::Drain::kRounds);
       const auto inputs = drain.FetchNext();
-      multiply(step++);
+      if (step < end) multiply(step++);
       if (drain.IsBusy()) drain.Advance();
 #pragma unroll 1
-      while (step < round * steps / G::Drain::kRounds) multiply(step++);
+      while (step < end) multiply(step++);
       drain.Keep(inputs);
     }
     AwaitMmas<0>();
     Settle(sums);
     release(in_use);
-    finish_draining();
     drain.Accept(sums, tile);
   }
-  finish_draining();
+#pragma unroll 1
+  while (drain.IsBusy()) {
+    const auto inputs = drain.FetchNext();
+    drain.Advance();
+    drain.Keep(inputs);
+  }
 }
 
 template <typename G>

@@ -1,0 +1,55 @@
+"""Checks results, then measures speed and memory. Without a GPU, only `loop` can run."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import paddle
+
+from . import layers, loop, routing, variants
+from .shapes import SHAPES, STANDING
+
+SECTIONS = ("layers", "loop", "variants", "routing")
+PEERS = ("dense", "grouped", "sonic")
+
+
+def main() -> None:
+    """Run the chosen sections."""
+    on_gpu = paddle.get_device() != "cpu"
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+
+    def add_list(flag: str, choices: tuple[str, ...], default: tuple[str, ...]) -> None:
+        def parse(text: str) -> list[str]:
+            names = [name for name in text.split(",") if name]
+            if not set(names) <= set(choices):
+                raise argparse.ArgumentTypeError(f"takes any of {','.join(choices)}; got {text!r}")
+            return names
+
+        help_text = f"any of {','.join(choices)} (default: %(default)s)"
+        parser.add_argument(flag, type=parse, default=",".join(default), help=help_text)
+
+    sections = SECTIONS if on_gpu else ("loop",)
+    add_list("--sections", sections, sections)
+    add_list("--shapes", tuple(SHAPES), tuple(STANDING))
+    add_list("--peers", PEERS, PEERS[:2])
+    parser.add_argument("--chart", type=Path, help="draw the main table into this picture")
+    parser.add_argument(
+        "--routing", type=Path, help="an .npz file with expert_ids[layers, tokens, 8] of 32 experts"
+    )
+    arguments = parser.parse_args()
+    if arguments.chart and "dense" not in arguments.peers:
+        parser.error("--chart needs dense among the --peers")
+
+    if "layers" in arguments.sections:
+        layers.report(arguments.shapes, arguments.peers, arguments.chart)
+    if "loop" in arguments.sections:
+        loop.report(with_peers=on_gpu and bool(arguments.peers))
+    if "variants" in arguments.sections:
+        variants.report(arguments.shapes, arguments.routing)
+    if "routing" in arguments.sections:
+        routing.report()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Our layer against itself: other kernels, another type, more tokens, uneven routing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+from .data import Array
+from .report import print_table
+from .shapes import SHAPES
+from .workload import Workload, time_ms
+
+
+def report(shapes: list[str], routing: Path | None) -> None:
+    """Print one table for each comparison."""
+    header = ["Shape", "float16 / bfloat16", "Portable / default", "Host ms in forward"]
+    print_table("Step time with other settings", header, map(_settings, shapes))
+    print_table("The fine shape with more tokens", ["Tokens", "Step ms", "Held MiB"], _scaling())
+    if routing:
+        header = ["Layer", "Busiest expert / mean", "Step / even routing"]
+        print_table("The granite shape's experts on recorded routing", header, _skew(routing))
+
+
+def _settings(name: str) -> list[str]:
+    default = Workload(SHAPES[name])
+    default_ms, host_ms = time_ms(default.step), default.host_ms()
+    del default
+    half_ms = time_ms(Workload(SHAPES[name], "float16").step)
+    portable_ms = time_ms(Workload(SHAPES[name], gemm="portable").step)
+    return [name, *(f"{ms / default_ms:.2f}" for ms in (half_ms, portable_ms)), f"{host_ms:.3f}"]
+
+
+def _scaling() -> Iterator[list[object]]:
+    fine = SHAPES["fine"]
+    for tokens in (fine.tokens, 10 * fine.tokens):
+        figures = Workload(fine._replace(tokens=tokens)).measure()
+        yield [tokens, f"{figures['step_ms']:.2f}", f"{figures['held_mib']:.0f}"]
+
+
+def _skew(path: Path) -> Iterator[list[object]]:
+    shape = SHAPES["granite"]
+    workload, size = Workload(shape), (shape.tokens, shape.top_k)
+
+    def step_ms(choices: Array) -> float:
+        ids = paddle.to_tensor(np.resize(choices, size).astype("int64"))
+        scores = paddle.to_tensor(np.full(size, 1 / shape.top_k, "float32"), stop_gradient=False)
+
+        def step() -> None:
+            workload.backward(workload.moe.experts(workload.x, ids, scores))
+            scores.clear_gradient(False)
+
+        return time_ms(step)
+
+    layers = np.load(path)["expert_ids"]
+    peaks = [np.bincount(ids.flat).max() * shape.experts / ids.size for ids in layers]
+    # Each run of a few tokens gets every expert once.
+    every_expert = np.tile(np.arange(shape.experts), (shape.tokens, 1))
+    even = np.random.default_rng(0).permuted(every_expert, axis=1)
+    for layer in np.argsort(peaks)[[0, len(peaks) // 2, -1]]:
+        yield [layer, f"{peaks[layer]:.1f}", f"{step_ms(layers[layer]) / step_ms(even):.2f}"]

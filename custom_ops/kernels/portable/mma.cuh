@@ -1,0 +1,93 @@
+// The tensor core instructions that every GPU from sm_75 on has, for one warp.
+#pragma once
+
+#include "kernels/portable/tile.cuh"
+
+namespace paddle_moe::portable {
+
+template <typename T>
+constexpr int kMmaDepth = 32 / sizeof(T);
+
+// 16 of `outer` by kMmaDepth, in quarters: both halves of `outer` at the first depths, then the
+// rest.
+template <typename T, bool kDeep>
+__device__ __forceinline__ uint4 LoadBlock(const Tile<T, kDeep>& tile, int outer, int depth) {
+  if constexpr (std::is_same_v<T, float>) {
+    const auto at = [&](int o, int d) {
+      return __float_as_uint(*tile.At(outer + o + Lane() / 4, depth + d + Lane() % 4));
+    };
+    return {at(0, 0), at(8, 0), at(0, 4), at(8, 4)};
+  }
+  const int row = Lane() % 8;
+  outer += Lane() / 8 % 2 * 8 + (kDeep ? row : 0);
+  depth += Lane() / 16 * 8 + (kDeep ? 0 : row);
+  const uint32_t from = __cvta_generic_to_shared(tile.At(outer, depth));
+  uint4 block;
+#define MOE_LDMATRIX(suffix)                                                                \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(block.x), "=r"(block.y), "=r"(block.z), "=r"(block.w)                 \
+               : "r"(from)                                                                  \
+               : "memory")
+  if constexpr (kDeep) {
+    MOE_LDMATRIX("");
+  } else {
+    MOE_LDMATRIX(".trans");
+  }
+#undef MOE_LDMATRIX
+  return block;
+}
+
+#define MOE_MMA(sums, shape, type, operands, ...)                                                \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " operands \
+      ", {%0, %1, %2, %3};"                                                                      \
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                   \
+      : __VA_ARGS__)
+#define MOE_WHOLE_MMA(sums, shape, type, a, b)                                                     \
+  MOE_MMA(sums, shape, type, "{%4, %5, %6, %7}, {%8, %9}", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), \
+          "r"(b.x), "r"(b.y))
+
+// A float32 as two TF32 numbers, which together keep 22 of its 24 bits.
+__device__ __forceinline__ uint32_t High(uint32_t bits) { return (bits + 0x1000) & 0xffffe000; }
+__device__ __forceinline__ uint32_t Low(uint32_t bits) {
+  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(High(bits)));
+}
+
+// sums[16, 8] += a[16, kMmaDepth] @ b[kMmaDepth, 8]
+template <typename T>
+__device__ __forceinline__ void Mma(float4& sums, uint4 a, uint2 b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, __half>) {
+    MOE_WHOLE_MMA(sums, "m16n8k16", "f16", a, b);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    MOE_WHOLE_MMA(sums, "m16n8k16", "bf16", a, b);
+  } else {
+    const uint4 a_high{High(a.x), High(a.y), High(a.z), High(a.w)};
+    const uint4 a_low{Low(a.x), Low(a.y), Low(a.z), Low(a.w)};
+    const uint2 b_high{High(b.x), High(b.y)}, b_low{Low(b.x), Low(b.y)};
+    // Tensor cores round toward zero, which would add up along the reduction; plain adds do not.
+    float4 part = {};
+    MOE_WHOLE_MMA(part, "m16n8k8", "tf32", a_low, b_high);
+    MOE_WHOLE_MMA(part, "m16n8k8", "tf32", a_high, b_low);
+    MOE_WHOLE_MMA(part, "m16n8k8", "tf32", a_high, b_high);
+    sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
+  }
+#else
+  MOE_MMA(sums, "m16n8k8", "f16", "{%4, %5}, {%6}", "r"(a.x), "r"(a.y), "r"(b.x));
+  MOE_MMA(sums, "m16n8k8", "f16", "{%4, %5}, {%6}", "r"(a.z), "r"(a.w), "r"(b.y));
+#endif
+}
+
+#undef MOE_WHOLE_MMA
+#undef MOE_MMA
+
+// Three TF32 products outrun plain float32 only on the data-centre chips.
+template <typename T>
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr bool kUsesTensorCores = true;
+#elif __CUDA_ARCH__ >= 800
+constexpr bool kUsesTensorCores = sizeof(T) == 2;
+#else
+constexpr bool kUsesTensorCores = std::is_same_v<T, __half>;
+#endif
+
+}  // namespace paddle_moe::portable
