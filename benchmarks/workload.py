@@ -65,7 +65,9 @@ class Workload:
 
     def forward(self) -> Tensor:
         """Run the layer, recording for backward only if the shape trains."""
-        with paddle.set_grad_enabled(self.shape.trains):
+        if self.shape.trains:
+            return self.moe(self.x)
+        with paddle.no_grad():
             return self.moe(self.x)
 
     def backward(self, y: Tensor) -> None:

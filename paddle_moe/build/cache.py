@@ -30,6 +30,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PADDLE_MOE_CACHE") or default).absolute()
 
 
+def run_recipe(target: Target, workshop: Path) -> None:
+    """Bring the objects and the library in `workshop` up to date, on all of the cores."""
+    with (workshop / "build.ninja").open("w", encoding="utf-8") as file:
+        write_recipe(target, ninja.Writer(file))
+    command = [str(Path(ninja.BIN_DIR) / "ninja"), f"-j{len(os.sched_getaffinity(0))}"]
+    if subprocess.run(command, cwd=workshop, stdout=_STANDARD_ERROR, check=False).returncode:
+        raise BuildError(f"building for {target.name} failed; the compiler's report is above")
+
+
 def _build(target: Target, cache: Path) -> Path:
     # Each copy of the sources has its own objects, so that an edit rebuilds only what it touches.
     checkout = hashlib.sha256(bytes(SOURCES)).hexdigest()[:8]
@@ -39,18 +48,13 @@ def _build(target: Target, cache: Path) -> Path:
     with FileLock(workshop / "lock"):
         if library.exists():  # Another process built it while this one waited.
             return library
-        with (workshop / "build.ninja").open("w", encoding="utf-8") as file:
-            write_recipe(target, ninja.Writer(file))
         print(
             f"paddle_moe: building operators for {target.name} in {cache}. "
             "This happens once and takes a few minutes at most.",
             file=sys.stderr,
             flush=True,
         )
-        jobs = len(os.sched_getaffinity(0))
-        command = [str(Path(ninja.BIN_DIR) / "ninja"), f"-j{jobs}"]
-        if subprocess.run(command, cwd=workshop, stdout=_STANDARD_ERROR, check=False).returncode:
-            raise BuildError(f"building for {target.name} failed; the compiler's report is above")
+        run_recipe(target, workshop)
         # A rename, so that no process ever loads half a library.
         Path(shutil.copy(workshop / LIBRARY, workshop / "finished.so")).replace(library)
     return library

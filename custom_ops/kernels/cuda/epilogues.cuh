@@ -4,6 +4,7 @@
 //   inputs = Fetch(site);  ...  Finish(site, inputs, products);
 // A warp calls both with all its lanes, and neighbouring lanes hold neighbouring packs of a row.
 // With kParts = 2, `products` holds the same columns of the gate half and of the up half.
+// kPacksPerRound is how many the Hopper kernel gives a thread between two steps of its product.
 #pragma once
 
 #include "kernels/cuda/pack.cuh"
@@ -25,7 +26,7 @@ template <typename T>
 struct StoreEpilogue {
   using Value = T;
   static constexpr int kParts = 1;
-  static constexpr int kPacksPerStep = 4;  // How many fit in the shadow of one Hopper MMA step.
+  static constexpr int kPacksPerRound = 8;
 
   struct Inputs {};
 
@@ -47,7 +48,7 @@ template <typename T>
 struct BiasEpilogue {
   using Value = T;
   static constexpr int kParts = 1;
-  static constexpr int kPacksPerStep = 2;
+  static constexpr int kPacksPerRound = 4;
 
   Matrix<T> output;
   Matrix<const T> bias;
@@ -68,7 +69,7 @@ template <typename T, bool kGated>
 struct ActivateEpilogue {
   using Value = T;
   static constexpr int kParts = kGated ? 2 : 1;
-  static constexpr int kPacksPerStep = 1;
+  static constexpr int kPacksPerRound = kGated ? 1 : 2;
 
   struct Inputs {
     Pack<T> bias[kParts];
@@ -89,11 +90,10 @@ struct ActivateEpilogue {
 
   template <typename Site>
   __device__ __forceinline__ Inputs Fetch(const Site& site) const {
-    Inputs inputs = {};
-    if (!bias.data) return inputs;
+    Inputs inputs;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      inputs.bias[part] = site.Load(bias.At(site.group, site.column + part * width));
+      inputs.bias[part] = site.If(bias.data).Load(bias.At(site.group, site.column + part * width));
     }
     return inputs;
   }
@@ -105,10 +105,9 @@ struct ActivateEpilogue {
     Floats pre[kParts], out;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const Pack<T> pack = bias.data ? Add(products[part], inputs.bias[part]) : products[part];
-      if (pre_activation.data) {
-        site.Store(pre_activation.At(site.row, site.column + part * width), pack);
-      }
+      const Pack<T> pack = Add(products[part], inputs.bias[part]);
+      site.If(pre_activation.data)
+          .Store(pre_activation.At(site.row, site.column + part * width), pack);
       pre[part] = Widen(pack);
     }
     WithCurve<T>(curve, [&](auto function) {
@@ -125,7 +124,7 @@ template <typename T, bool kGated>
 struct BackpropEpilogue {
   using Value = T;
   static constexpr int kParts = 1;
-  static constexpr int kPacksPerStep = 1;
+  static constexpr int kPacksPerRound = kGated ? 1 : 2;
   static constexpr int kHalves = kGated ? 2 : 1;
   static_assert(kScorePartWidth == kStripeColumns, "a row's lanes must span one score part");
 

@@ -108,6 +108,8 @@ template <bool kAligned>
 struct Extent {
   int count;  // May be negative, or more than a pack.
 
+  __device__ __forceinline__ Extent If(bool wanted) const { return {wanted ? count : 0}; }
+
   template <typename T>
   __device__ __forceinline__ Pack<T> Load(const T* from) const {
     Pack<T> pack = {};

@@ -45,15 +45,19 @@ __global__ void SumSlots(Combine task) {
 
 // One block sums one stripe of one group: its threads share out the rows, then add up.
 constexpr int kStripePacks = 32, kRowLanes = 8;
+constexpr int kStripeThreads = kStripePacks * kRowLanes;
 constexpr int kStripeWidth = kStripePacks * kPackSize;
 
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kStripePacks* kRowLanes) SumGroups(BiasGradient task) {
+__global__ void __launch_bounds__(kStripeThreads) SumGroups(BiasGradient task) {
   __shared__ Floats sums[kRowLanes][kStripePacks];
   AwaitEarlierKernels();
-  const int group = blockIdx.x, width = task.rows.width;
+  // The last groups first: their rows were written last, and may still be in L2.
+  const int width = task.rows.width, stripes = CeilDiv(width, kStripeWidth);
+  const int group = task.groups.count - 1 - blockIdx.x / stripes;
+  const int first_column = blockIdx.x % stripes * kStripeWidth;
   const int pack = threadIdx.x % kStripePacks, row_lane = threadIdx.x / kStripePacks;
-  const int column = blockIdx.y * kStripeWidth + pack * kPackSize;
+  const int column = first_column + pack * kPackSize;
   const T* rows = static_cast<const T*>(task.rows.data) + column;
   const float* row_scores = static_cast<const float*>(task.row_scores);
 
@@ -75,7 +79,7 @@ __global__ void __launch_bounds__(kStripePacks* kRowLanes) SumGroups(BiasGradien
   sums[row_lane][pack] = sum;
   __syncthreads();
 
-  const int offset = threadIdx.x, output_column = blockIdx.y * kStripeWidth + offset;
+  const int offset = threadIdx.x, output_column = first_column + offset;
   if (offset >= kStripeWidth || output_column >= width) return;
   float total = 0;
   for (const auto& stripe : sums) total += stripe[offset / kPackSize].at[offset % kPackSize];
@@ -126,8 +130,7 @@ void Run(const Combine& task, const Gpu& gpu) {
 }
 
 void Run(const BiasGradient& task, const Gpu& gpu) {
-  const Grid grid{dim3(task.groups.count, CeilDiv(task.rows.width, kStripeWidth)),
-                  kStripePacks * kRowLanes};
+  const Grid grid{dim3(task.groups.count * CeilDiv(task.rows.width, kStripeWidth)), kStripeThreads};
   WithElement(task.dtype, [&](auto element) {
     WithAlignment(task.rows.width, [&](auto aligned) {
       Launch(SumGroups<decltype(element), decltype(aligned)::value>, grid, gpu, task);

@@ -26,7 +26,7 @@ struct Destination {
 template <typename Epilogue, bool kTransposed>
 class StagedDrain {
   using T = typename Epilogue::Value;
-  static constexpr int kParts = Epilogue::kParts, kPacks = Epilogue::kPacksPerStep;
+  static constexpr int kParts = Epilogue::kParts, kPacks = Epilogue::kPacksPerRound;
   static constexpr int kPartWidth = kStripeColumns / kParts;
   static constexpr int kStagedRowBytes = (kTransposed ? kBox : kStripeColumns) * 2;
   static constexpr int kStagedRows = kWarpStagingBytes / kStagedRowBytes;

@@ -9,25 +9,21 @@
 namespace paddle_moe::sm90 {
 
 template <typename G>
-Extents ExtentsOf(Groups groups, int32_t left_width, int32_t right_width, bool pairs) {
+Extents ExtentsOf(Groups groups, int32_t left_width, int32_t right_width) {
   constexpr int kParts = decltype(G::epilogue)::kParts;
   constexpr int kTileColumns = G::Drain::kTileColumns / kParts;
   const int32_t columns = right_width / kParts;
-  return {groups, left_width, columns, kTileColumns, CeilDiv(columns, kTileColumns), pairs ? 2 : 1};
+  return {groups, left_width, columns, kTileColumns, CeilDiv(columns, kTileColumns)};
 }
 
 template <typename G>
-void LaunchGemm(const G& gemm, int64_t max_row_tiles, const Gpu& gpu) {
-  const int cluster_size = gemm.extents.cluster_size;
-  const int64_t clusters =
-      std::min<int64_t>(NumMultiprocessors() / cluster_size,
-                        CeilDiv(max_row_tiles * gemm.extents.column_tiles, cluster_size));
-  const Grid grid{dim3(clusters * cluster_size), kThreads, sizeof(typename G::Shared),
-                  cluster_size};
+void LaunchGemm(const G& gemm, int64_t max_tiles, const Gpu& gpu) {
+  const int64_t pairs =
+      std::min<int64_t>(NumMultiprocessors() / kClusterSize, CeilDiv(max_tiles, kClusterSize));
+  const Grid grid{dim3(pairs * kClusterSize), kThreads, sizeof(typename G::Shared), kClusterSize};
   Launch(GroupedGemm<G>, grid, gpu, gemm);
 }
 
-// A pair of blocks shares its right operand, but then moves at the pace of the slower one.
 struct Family {
   template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
   static void Multiply(Groups groups, Rows input, Weights weights, Epilogue epilogue,
@@ -35,22 +31,22 @@ struct Family {
     using Left = std::conditional_t<kGathers, RowGatherer<true>, RowLoader>;
     using Right = WeightLoader<kTransposed, Epilogue::kParts>;
     using G = Gemm<T, RowSchedule, Left, Right, Epilogue, false>;
-    const Extents extents = ExtentsOf<G>(groups, input.width, weights.width, /*pairs=*/true);
+    const Extents extents = ExtentsOf<G>(groups, input.width, weights.width);
     const G gemm{Left(input, groups.max_rows), Right(weights, groups.count, input.width), epilogue,
                  extents, Destination{extents.columns, 0}};
-    LaunchGemm(gemm, groups.max_rows / kTileRows + std::min(groups.count, groups.max_rows), gpu);
+    const int64_t row_tiles = groups.max_rows / kTileRows + std::min(groups.count, groups.max_rows);
+    LaunchGemm(gemm, row_tiles * extents.column_tiles, gpu);
   }
 
   template <typename T, bool kTransposed, typename Epilogue>
   static void Sum(Groups groups, Rows tokens, Rows rows, Epilogue epilogue, const Gpu& gpu) {
     using G = Gemm<T, SumSchedule, RowGatherer<false>, GroupLoader, Epilogue, kTransposed>;
-    const int64_t row_tiles = CeilDiv(tokens.width, kTileRows);
     const G gemm{{tokens, groups.max_rows},
                  {rows, groups.max_rows},
                  epilogue,
-                 ExtentsOf<G>(groups, tokens.width, rows.width, /*pairs=*/row_tiles % 2 == 0),
+                 ExtentsOf<G>(groups, tokens.width, rows.width),
                  Destination{rows.width, kTransposed ? rows.width : tokens.width}};
-    LaunchGemm(gemm, groups.count * row_tiles, gpu);
+    LaunchGemm(gemm, int64_t{groups.count} * SumSchedule::TilesPerGroup(gemm.extents), gpu);
   }
 };
 

@@ -49,16 +49,26 @@ struct Gemm {
 // A place in the ring.
 template <typename G>
 struct Cursor {
-  typename G::Shared& shared;
+  using Shared = typename G::Shared;
+  uint32_t base;  // The address of Shared.
   int stage = 0;
   int lap = 0;
 
-  MOE_INLINE uint32_t Left() const { return SharedAddress(shared.ring) + stage * G::kStageBytes; }
+  MOE_INLINE uint32_t Left() const { return base + stage * G::kStageBytes; }
   MOE_INLINE uint32_t Right() const { return Left() + G::kLeftBytes; }
-  MOE_INLINE uint32_t Full() const { return SharedAddress(shared.full) + stage * sizeof(uint64_t); }
-  MOE_INLINE uint32_t Empty() const { return Full() + sizeof(shared.full); }
+  MOE_INLINE uint32_t Full() const {
+    return base + offsetof(Shared, full) + stage * sizeof(uint64_t);
+  }
+  MOE_INLINE uint32_t Empty() const { return Full() + sizeof(Shared::full); }
   MOE_INLINE void AwaitFull() const { AwaitPhase(Full(), lap); }
   MOE_INLINE void AwaitEmpty() const { AwaitPhase(Empty(), lap ^ 1); }  // Passes on the first lap.
+  // Through lane 0, which is also the lane that hands the stage back.
+  MOE_INLINE Tile ReadTile() const {
+    const uint32_t at = base + offsetof(Shared, tiles) + stage * sizeof(Tile);
+    const uint4 a = LoadSharedIf(Lane() == 0, at),
+                b = LoadSharedIf(Lane() == 0, at + sizeof(uint4));
+    return {Uniform(a.x), Uniform(a.y), Uniform(a.z), Uniform(a.w), Uniform(b.x)};
+  }
   MOE_INLINE void Advance() {
     if (++stage == G::kStages) stage = 0, lap ^= 1;
   }
@@ -68,9 +78,9 @@ struct Cursor {
 // for both.
 template <typename G>
 MOE_INLINE void StartBoxes(const G& gemm, const Work& work, int step, const Cursor<G>& cursor,
-                           int warp) {
+                           Tile* tiles, int warp) {
   if (warp == 0) {
-    if (step == 0) cursor.shared.tiles[cursor.stage] = work.tile;
+    if (step == 0) tiles[cursor.stage] = work.tile;
     ArriveAndExpect(cursor.Full(), G::kStageBytes - (G::kGathers ? G::kLeftBytes : 0));
   }
   if constexpr (!G::kGathers) gemm.left.Start(work, step, cursor.Left(), cursor.Full());
@@ -82,16 +92,16 @@ MOE_INLINE void StartBoxes(const G& gemm, const Work& work, int step, const Curs
     const int3 at = gemm.right.Box(work, step, box);
     if (!work.paired) {
       CopyBox(to, gemm.right.map, at, cursor.Full());
-    } else if (box / (G::kRightBoxes / 2) == gemm.extents.ClusterRank()) {
+    } else if (box / (G::kRightBoxes / 2) == ClusterRank()) {
       CopyBoxToPair(to, gemm.right.map, at, cursor.Full());
     }
   }
 }
 
 template <typename G>
-MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, int warp) {
+MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, uint32_t base, int warp) {
   typename G::Schedule schedule(gemm.extents, shared.table);
-  Cursor<G> cursor{shared};
+  Cursor<G> cursor{base};
   const auto& left = gemm.left;
   Work work = schedule.Next();
   int2 upcoming = left.LookUp(work, 0, warp);
@@ -105,7 +115,7 @@ MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, int warp) {
 #pragma unroll 1
       for (; step < end; ++step, cursor.Advance()) {
         cursor.AwaitEmpty();
-        if (ElectOneLane()) StartBoxes(gemm, work, step, cursor, warp);
+        if (ElectOneLane()) StartBoxes(gemm, work, step, cursor, shared.tiles, warp);
         if constexpr (G::kGathers) {
           left.Gather(work, step, warp, sources, cursor.Left());
           ArriveAfterCopies(cursor.Full());
@@ -124,24 +134,21 @@ MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, int warp) {
 }
 
 template <typename G>
-MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
+MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
+  constexpr unsigned kRounds = G::Drain::kRounds;
   const int consumer = warp / kWarpsPerConsumer;
-  typename G::Drain drain(gemm.epilogue, gemm.destination, SharedAddress(shared.staging), warp);
-  Cursor<G> cursor{shared};
-  const auto release = [&](uint32_t empty) {
-    __syncwarp();
-    if (!ElectOneLane()) return;
-    ArriveInBlock(empty, 0);
-    if (gemm.extents.cluster_size > 1) ArriveInBlock(empty, 1);
+  typename G::Drain drain(gemm.epilogue, gemm.destination, base + kRingBytes, warp);
+  Cursor<G> cursor{base};
+  const auto release = [&](bool wanted, uint32_t empty) {
+    ArriveInBothIf(wanted && Lane() == 0, empty, ClusterRank() ^ 1);
   };
 
   float sums[G::Drain::kTileColumns / 2] = {};
   while (true) {
     cursor.AwaitFull();
-    const Tile tile = shared.tiles[cursor.stage];
-    const int steps = Uniform(tile.steps);
-    if (steps == 0) break;
-    const bool has_rows = Uniform(tile.rows) > consumer * kBox;
+    const Tile tile = cursor.ReadTile();
+    if (tile.steps == 0) break;
+    const bool has_rows = tile.rows > consumer * kBox;
     uint32_t in_use = 0;
     const auto multiply = [&](int step) {
       cursor.AwaitFull();
@@ -156,7 +163,7 @@ MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
         CommitMmas();
       }
       AwaitMmas<1>();
-      if (step > 0) release(in_use);
+      release(step > 0, in_use);
       in_use = cursor.Empty();
       cursor.Advance();
     };
@@ -164,8 +171,8 @@ MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
     // The last tile's rounds are spread evenly over this one's steps, and its traffic with them.
     // Idle warps go through them too: a warpgroup must reach each MMA along one path.
 #pragma unroll 1
-    for (int round = 1, step = 0; round <= G::Drain::kRounds; ++round) {
-      const int end = CeilDiv(static_cast<unsigned>(round * steps), G::Drain::kRounds);
+    for (int round = 1, step = 0; round <= kRounds; ++round) {
+      const int end = (round * tile.steps + kRounds - 1) / kRounds;
       const auto inputs = drain.FetchNext();
       if (step < end) multiply(step++);
       if (drain.IsBusy()) drain.Advance();
@@ -175,7 +182,7 @@ MOE_INLINE void Consume(const G& gemm, typename G::Shared& shared, int warp) {
     }
     AwaitMmas<0>();
     Settle(sums);
-    release(in_use);
+    release(true, in_use);
     drain.Accept(sums, tile);
   }
 #pragma unroll 1
@@ -193,9 +200,9 @@ __global__ void __launch_bounds__(kThreads, 1) GroupedGemm(const __grid_constant
   if (threadIdx.x == 0) {
     PrefetchMap(gemm.right.map);
     if constexpr (!G::kGathers) PrefetchMap(gemm.left.map);
-    for (Cursor<G> cursor{shared}; cursor.lap == 0; cursor.Advance()) {
+    for (Cursor<G> cursor{SharedAddress(memory)}; cursor.lap == 0; cursor.Advance()) {
       InitBarrier(cursor.Full(), 1 + (G::kGathers ? kProducerWarps * kWarpSize : 0));
-      InitBarrier(cursor.Empty(), kConsumerWarps * gemm.extents.cluster_size);
+      InitBarrier(cursor.Empty(), kConsumerWarps * kClusterSize);
     }
     PublishBarriers();
   }
@@ -204,12 +211,14 @@ __global__ void __launch_bounds__(kThreads, 1) GroupedGemm(const __grid_constant
   G::Schedule::Prepare(gemm.extents, shared.table);
 
   const int warp = Uniform(threadIdx.x / kWarpSize);
+  const uint32_t base =
+      Uniform(SharedAddress(memory));  // Else worked out anew, slowly, at each use.
   if (warp < kProducerWarps) {
     ShrinkRegisters<G::kProducerRegisters>();
-    if (warp < G::kLoadingWarps) Produce(gemm, shared, G::kGathers ? warp : 0);
+    if (warp < G::kLoadingWarps) Produce(gemm, shared, base, G::kGathers ? warp : 0);
   } else {
     GrowRegisters<G::kConsumerRegisters>();
-    Consume(gemm, shared, warp - kProducerWarps);
+    Consume(gemm, base, warp - kProducerWarps);
   }
   SyncCluster();  // The partner may still signal this block's barriers.
 }

@@ -64,11 +64,14 @@ MOE_INLINE void ArriveAndExpect(uint32_t barrier, int bytes) {
                : "memory");
 }
 
-MOE_INLINE void ArriveInBlock(uint32_t barrier, int cluster_rank) {
+// On this block's barrier, and on the same one in the given block of the cluster.
+MOE_INLINE void ArriveInBothIf(bool wanted, uint32_t barrier, int other_rank) {
   asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
-      "r"(cluster_rank)
+      "{ .reg .pred p; .reg .b32 remote; setp.ne.b32 p, %2, 0;\n"
+      "mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "@p mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(other_rank), "r"(int{wanted})
       : "memory");
 }
 
@@ -128,6 +131,15 @@ MOE_INLINE uint4 LoadShared(uint32_t from) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "r"(from)
+               : "memory");
+  return v;
+}
+
+MOE_INLINE uint4 LoadSharedIf(bool wanted, uint32_t from) {
+  uint4 v = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "r"(from), "r"(int{wanted})
                : "memory");
   return v;
 }

@@ -9,8 +9,12 @@ namespace paddle_moe::sm90 {
 constexpr int kTileRows = 2 * kBox;
 constexpr int kStepDepth = kBox;
 
+// Blocks work in pairs, step for step, so that both can be sent one copy of the right operand.
+constexpr int kClusterSize = 2;
+MOE_INLINE int ClusterRank() { return blockIdx.x % kClusterSize; }
+
 // What the consumers need to know.
-struct Tile {
+struct alignas(16) Tile {
   int32_t group;
   int32_t row;
   int32_t rows;
@@ -36,10 +40,11 @@ struct Extents {
   int32_t columns;  // Of one part of the output.
   int32_t tile_columns;
   int32_t column_tiles;
-  int32_t cluster_size;
-
-  MOE_INLINE int ClusterRank() const { return blockIdx.x & (cluster_size - 1); }
 };
+
+MOE_INLINE bool PartnerIsInColumn(unsigned down, unsigned height) {
+  return ClusterRank() ? down > 0 : down + 1 < height;
+}
 
 // Ragged rows. Tiles are numbered down each column of a group, so that neighbours share weights.
 class RowSchedule {
@@ -56,7 +61,7 @@ class RowSchedule {
     const int steps = CeilDiv(extents_.left_width, kStepDepth);
     if (index >= window_end_) {
       // A block keeps in step with its partner even when the last tile is the partner's.
-      return {{0, 0, 0, 0, index - extents_.ClusterRank() < window_end_ ? steps : 0}};
+      return {{0, 0, 0, 0, index - ClusterRank() < window_end_ ? steps : 0}};
     }
     const int lane = __ffs(__ballot_sync(kAllLanes, index < tiles_end_)) - 1;
     const int begin = __shfl_sync(kAllLanes, begin_, lane);
@@ -75,8 +80,7 @@ class RowSchedule {
     const int down = local % height, row = (first_tile + down) * kTileRows;
     const Tile tile{first_group_ + lane, begin + row, min(kTileRows, length - row),
                     static_cast<int>(local / height) * extents_.tile_columns, steps};
-    const bool partner_in_column = extents_.ClusterRank() ? down > 0 : down + 1 < height;
-    return {tile, 0, 0, extents_.cluster_size > 1 && partner_in_column};
+    return {tile, 0, 0, PartnerIsInColumn(down, height)};
   }
 
  private:
@@ -116,6 +120,12 @@ class SumSchedule {
     uint16_t by_length[kMaxOrdered];
   };
 
+  // Rounded up, since a pair must stay within one group to keep in step.
+  MOE_HOST_DEVICE static unsigned TilesPerGroup(const Extents& extents) {
+    const int tiles = CeilDiv(extents.left_width, kTileRows) * extents.column_tiles;
+    return CeilDiv(tiles, kClusterSize) * kClusterSize;
+  }
+
   // By the whole block.
   MOE_INLINE static void Prepare(const Extents& extents, Table& table) {
     const int count = extents.groups.count;
@@ -137,11 +147,11 @@ class SumSchedule {
       : extents_(extents), table_(table) {}
 
   MOE_INLINE Work Next() {
-    const unsigned rank = extents_.ClusterRank(), cluster = blockIdx.x - rank;
-    const unsigned turn = wave_ % 2 ? gridDim.x - extents_.cluster_size - cluster : cluster;
+    const unsigned rank = ClusterRank(), cluster = blockIdx.x - rank;
+    const unsigned turn = wave_ % 2 ? gridDim.x - kClusterSize - cluster : cluster;
     const unsigned index = wave_++ * gridDim.x + turn + rank;
     const unsigned row_tiles = CeilDiv(extents_.left_width, kTileRows);
-    const unsigned strip = index / row_tiles, place = strip / extents_.column_tiles;
+    const unsigned tiles = TilesPerGroup(extents_), place = index / tiles, local = index % tiles;
     const Groups& groups = extents_.groups;
     if (place >= groups.count) return {};
 
@@ -151,12 +161,11 @@ class SumSchedule {
       return Uniform(ordered ? table_.offsets[g] : groups.Begin(g));
     };
     const int begin = offset(group), length = offset(group + 1) - begin;
-    const int row = index % row_tiles * kTileRows;
-    const int column = strip % extents_.column_tiles * extents_.tile_columns;
-    // An empty group takes one step of zeros.
-    const Tile tile{group, row, min(kTileRows, extents_.left_width - row), column,
-                    max(1, CeilDiv(length, kStepDepth))};
-    return {tile, begin, length, extents_.cluster_size > 1};
+    const int down = local % row_tiles, row = down * kTileRows;
+    const int column = local / row_tiles * extents_.tile_columns;
+    const int rows = column < extents_.columns ? min(kTileRows, extents_.left_width - row) : 0;
+    const int steps = max(1, CeilDiv(length, kStepDepth));  // An empty group takes a step of zeros.
+    return {{group, row, rows, column, steps}, begin, length, PartnerIsInColumn(down, row_tiles)};
   }
 
  private:
