@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 def report(shapes: list[str], peers: list[str], chart: Path | None) -> None:
     """Check our results at each shape, then time every layer."""
-    rows = []
+    rows: list[Row] = []
     for name in shapes:
         workload = Workload(SHAPES[name])
         workload.check()

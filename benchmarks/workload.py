@@ -110,14 +110,16 @@ class Workload:
     def check(self) -> None:
         """Compare with float64 at full size, and exit if that fails.
 
-        Only the last token's output has a gradient, so the reference needs only its experts.
+        Only the last token's output has a gradient, so the reference needs only its experts. That
+        gradient is its best expert's output: a random one could leave the router's gradient, a
+        difference of scores' gradients, all but cancelled.
         """
-        y_grad = self.y_grad.numpy()
-        y_grad[:-1] = 0
         inputs = {name: tensor.numpy() for name, tensor in self.parameters.items()}
-        inputs |= {"x": self.x.numpy(), "y_grad": y_grad}
-        logits = decode(inputs["x"][-1]) @ decode(inputs["router"])
-        chosen = np.argsort(-logits)[: self.shape.top_k]
+        x = inputs["x"] = self.x.numpy()
+        chosen = np.argsort(-decode(x[-1]) @ decode(inputs["router"]))[: self.shape.top_k]
+        y_grad = inputs["y_grad"] = np.zeros_like(x)
+        best = (x[-1:], chosen[None, :1], np.ones((1, 1), "float32"))
+        y_grad[-1:] = self.moe.experts(*map(paddle.to_tensor, best)).numpy()
 
         def of_last_token(arrays: dict[str, Array]) -> dict[str, Array]:
             picks = dict.fromkeys(("x", "y", "y_grad"), np.s_[-1:]) | {"router": np.s_[:, chosen]}

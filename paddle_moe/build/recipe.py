@@ -36,7 +36,8 @@ def write_recipe(target: Target, ninja: ninja_syntax.Writer) -> None:
         )
         for source in sorted(SOURCES.glob(pattern)):
             output = str(source.relative_to(SOURCES).with_suffix(".o"))
-            objects.extend(ninja.build(output, rule, str(source)))
+            ninja.build([output], rule, [str(source)])
+            objects.append(output)
 
     host = [cxx, *_COMMON_FLAGS, *_HOST_FLAGS]
     # No run path, so that the library can move to another machine: Paddle is loaded before it.
@@ -56,7 +57,7 @@ def write_recipe(target: Target, ninja: ninja_syntax.Writer) -> None:
     compile_all("binding", bindings, [*host, "-O2", *_binding_flags(target)])
     compile_all("cpu", "kernels/cpu/*.cc", [*host, "-O3", "-fno-math-errno"])
     ninja.rule("link", f"{_shell([cxx])} -shared $in {_shell(link)} -o $out", description="$out")
-    ninja.build(LIBRARY, "link", objects)
+    ninja.build([LIBRARY], "link", objects)
 
 
 def _binding_flags(target: Target) -> list[str]:

@@ -128,7 +128,7 @@ __device__ __forceinline__ int FirstRowTile(const Groups& groups, int group) {
 }
 
 // Blocks that run together share weights across this many row tiles.
-constexpr int kBand = 8;
+constexpr int kBand = 16;
 
 template <typename T, bool kTransposed, typename Epilogue>
 __global__ void __launch_bounds__(kThreads, 2)

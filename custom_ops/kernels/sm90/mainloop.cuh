@@ -9,6 +9,7 @@ namespace paddle_moe::sm90 {
 
 constexpr int kConsumerWarps = 2 * kWarpsPerConsumer;
 constexpr int kThreads = (kProducerWarps + kConsumerWarps) * kWarpSize;
+constexpr int kRegistersAtLaunch = 168;
 constexpr int kRingBytes = 192 * 1024;
 
 template <typename Element, typename ScheduleType, typename Left, typename Right, typename Epilogue,
@@ -24,7 +25,7 @@ struct Gemm {
   static constexpr bool kLeftDeep = Left::kDeep, kRightDeep = Right::kDeep;
   // A ragged reduction has the busier producer, and only ever a light epilogue.
   static constexpr int kProducerRegisters = kLeftDeep ? 56 : 72;
-  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
+  static constexpr int kConsumerRegisters = (3 * kRegistersAtLaunch - kProducerRegisters) / 2;
   static constexpr int kLeftBytes = kTileRows / kBox * kBoxBytes;
   static constexpr int kRightBoxes = Drain::kTileColumns / kBox;
   static constexpr int kStageBytes = kLeftBytes + kRightBoxes * kBoxBytes;
@@ -65,8 +66,8 @@ struct Cursor {
   // Through lane 0, which is also the lane that hands the stage back.
   MOE_INLINE Tile ReadTile() const {
     const uint32_t at = base + offsetof(Shared, tiles) + stage * sizeof(Tile);
-    const uint4 a = LoadSharedIf(Lane() == 0, at),
-                b = LoadSharedIf(Lane() == 0, at + sizeof(uint4));
+    const uint4 a = LoadSharedIf(Lane() == 0, at);
+    const uint4 b = LoadSharedIf(Lane() == 0, at + sizeof(uint4));
     return {Uniform(a.x), Uniform(a.y), Uniform(a.z), Uniform(a.w), Uniform(b.x)};
   }
   MOE_INLINE void Advance() {
@@ -211,8 +212,8 @@ __global__ void __launch_bounds__(kThreads, 1) GroupedGemm(const __grid_constant
   G::Schedule::Prepare(gemm.extents, shared.table);
 
   const int warp = Uniform(threadIdx.x / kWarpSize);
-  const uint32_t base =
-      Uniform(SharedAddress(memory));  // Else worked out anew, slowly, at each use.
+  // Left to itself, the compiler would work this address out anew, slowly, at each use.
+  const uint32_t base = Uniform(SharedAddress(memory));
   if (warp < kProducerWarps) {
     ShrinkRegisters<G::kProducerRegisters>();
     if (warp < G::kLoadingWarps) Produce(gemm, shared, base, G::kGathers ? warp : 0);
