@@ -28,7 +28,7 @@ def synchronize() -> None:
 def time_ms(step: Step) -> float:
     """Time `step` on the current device."""
     if paddle.get_device() == "cpu":
-        return median_ms(step, synchronize, min_calls=1, batches=3)
+        return 1e3 * min(timeit.repeat(step, number=1, repeat=2))  # A step takes many seconds.
     return median_ms(step, synchronize)
 
 

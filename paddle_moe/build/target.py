@@ -45,13 +45,6 @@ class Paddle:
         cuda = None if fields["cuda_version"] == "False" else fields["cuda_version"]
         return cls(root.resolve(), fields["full_version"], fields["commit"], cuda)
 
-    def blas(self) -> Path:
-        """Return the BLAS library that this Paddle ships."""
-        libs = self.root / "libs"
-        for path in [*libs.glob("libmklml_intel.so"), *libs.glob("libopenblas.so*")]:
-            return path
-        raise BuildError(f"{libs} holds neither MKL nor OpenBLAS; install a Paddle wheel that does")
-
 
 @dataclass(frozen=True)
 class Target:

@@ -28,7 +28,7 @@ def _load() -> ModuleType:
     loader = ExtensionFileLoader("paddle_moe._native", str(library))
     module = loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
     loader.exec_module(module)
-    module.load_blas(str(installed.blas()))
+    module.load_blas(str(installed.root / "libs"))
     load_op_meta_info_and_register_op(str(library))
     return module
 

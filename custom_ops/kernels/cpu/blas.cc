@@ -2,38 +2,50 @@
 
 #include <dlfcn.h>
 
+#include <cstdint>
 #include <stdexcept>
 
 namespace paddle_moe::cpu {
 namespace {
 
-constexpr int kRowMajor = 101, kAsStored = 111, kTransposed = 112;
+// Paddle's wheels carry these libraries but not their headers. float32 goes to oneDNN, because the
+// MKL in them passes over the wide instructions of AMD processors.
+int (*dnnl_sgemm)(char transpose_a, char transpose_b, int64_t m, int64_t n, int64_t k, float alpha,
+                  const float* a, int64_t lda, const float* b, int64_t ldb, float beta, float* c,
+                  int64_t ldc);
+void (*cblas_dgemm)(int layout, int transpose_a, int transpose_b, int m, int n, int k, double alpha,
+                    const double* a, int lda, const double* b, int ldb, double beta, double* c,
+                    int ldc);
 
-template <typename Real>
-void (*gemm)(int layout, int transpose_a, int transpose_b, int m, int n, int k, Real alpha,
-             const Real* a, int lda, const Real* b, int ldb, Real beta, Real* c, int ldc);
-
-void* Found(void* result) {
-  if (!result) throw std::runtime_error(std::string("cannot load Paddle's BLAS: ") + dlerror());
-  return result;
+template <typename Function>
+void Load(const std::string& path, const char* name, Function& function) {
+  void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  function = reinterpret_cast<Function>(library ? dlsym(library, name) : nullptr);
+  if (function) return;
+  throw std::runtime_error("paddle_moe needs an x86-64 Paddle built with MKL and oneDNN: " +
+                           std::string(dlerror()));
 }
 
 }  // namespace
 
-void LoadBlas(const std::string& path) {
-  void* library = Found(dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL));
-  gemm<float> = reinterpret_cast<decltype(gemm<float>)>(Found(dlsym(library, "cblas_sgemm")));
-  gemm<double> = reinterpret_cast<decltype(gemm<double>)>(Found(dlsym(library, "cblas_dgemm")));
+void LoadBlas(const std::string& folder) {
+  Load(folder + "/libdnnl.so.3", "dnnl_sgemm", dnnl_sgemm);
+  Load(folder + "/libmklml_intel.so", "cblas_dgemm", cblas_dgemm);
 }
 
-template <typename Real>
-void Multiply(Matrix<Real> a, Matrix<Real> b, Real* c, bool accumulate) {
-  gemm<Real>(kRowMajor, a.transposed ? kTransposed : kAsStored,
-             b.transposed ? kTransposed : kAsStored, a.rows, b.columns, a.columns, 1, a.data,
-             a.Stride(), b.data, b.Stride(), accumulate, c, b.columns);
+void Multiply(Matrix<float> a, Matrix<float> b, float* c, bool accumulate) {
+  const int status =
+      dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', a.rows, b.columns, a.columns,
+                 1, a.data, a.Stride(), b.data, b.Stride(), accumulate, c, b.columns);
+  if (status != 0)
+    throw std::runtime_error("dnnl_sgemm failed with status " + std::to_string(status));
 }
 
-template void Multiply(Matrix<float>, Matrix<float>, float*, bool);
-template void Multiply(Matrix<double>, Matrix<double>, double*, bool);
+void Multiply(Matrix<double> a, Matrix<double> b, double* c, bool accumulate) {
+  constexpr int kRowMajor = 101, kAsStored = 111, kTransposed = 112;
+  cblas_dgemm(kRowMajor, a.transposed ? kTransposed : kAsStored,
+              b.transposed ? kTransposed : kAsStored, a.rows, b.columns, a.columns, 1, a.data,
+              a.Stride(), b.data, b.Stride(), accumulate, c, b.columns);
+}
 
 }  // namespace paddle_moe::cpu

@@ -1,4 +1,4 @@
-// Matrix products through the CBLAS that Paddle ships.
+// Matrix products through the BLAS libraries that Paddle ships.
 #pragma once
 
 #include <string>
@@ -6,7 +6,7 @@
 namespace paddle_moe::cpu {
 
 // Must come before any product. Linking would fix the path, or share its symbols with NumPy's BLAS.
-void LoadBlas(const std::string& path);
+void LoadBlas(const std::string& folder);
 
 template <typename Real>
 struct Matrix {
@@ -20,7 +20,7 @@ struct Matrix {
 };
 
 // c = a @ b, or c += a @ b
-template <typename Real>
-void Multiply(Matrix<Real> a, Matrix<Real> b, Real* c, bool accumulate);
+void Multiply(Matrix<float> a, Matrix<float> b, float* c, bool accumulate);
+void Multiply(Matrix<double> a, Matrix<double> b, double* c, bool accumulate);
 
 }  // namespace paddle_moe::cpu

@@ -46,7 +46,7 @@ void ProjectChunk(const Chunk<Real>& chunk, const Weights& weights, const void* 
     std::copy_n(RowOf<Real>(bias, chunk.group, width), width, out + i * width);
   }
   const Real* matrix = RowOf<Real>(weights.data, chunk.group, int64_t{depth} * width);
-  cpu::Multiply<Real>(chunk.rows, {matrix, depth, width, weights.transposed}, out, bias != nullptr);
+  cpu::Multiply(chunk.rows, {matrix, depth, width, weights.transposed}, out, bias != nullptr);
 }
 
 template <typename Real>
