@@ -36,8 +36,11 @@ def same_in_every_mode(function: Function) -> Function:
 
 def call_op(name: str, inputs: Sequence[Any], attributes: Sequence[Any]) -> list[paddle.Tensor]:
     """Run a custom operator, or add it to the current program."""
-    if _in_legacy_program():
-        return _append_legacy_op(name, inputs, attributes)
+    if not paddle.in_dynamic_mode():
+        if _in_legacy_program():
+            return _append_legacy_op(name, inputs, attributes)
+        # Else a parameter thawed after tracing would be handed the gradient that was left empty.
+        inputs = [t.detach() if _is_frozen_parameter(t) else t for t in inputs]
     run = paddle._C_ops._run_custom_op if IS_PADDLE_3 else core.eager._run_custom_op
     return run(name, *inputs, *attributes)
 
@@ -49,6 +52,10 @@ def without_gradient(output: paddle.Tensor) -> paddle.Tensor:
         output = paddle.assign(output)
         output.stop_gradient = True
     return output
+
+
+def _is_frozen_parameter(variable: paddle.Tensor | None) -> bool:
+    return variable is not None and variable.persistable and variable.stop_gradient
 
 
 def _in_legacy_program() -> bool:

@@ -48,7 +48,7 @@ class MoE(nn.Layer):
         self.router = Router(d_model, num_experts, top_k, options=router, gemm=gemm)
         self.experts = Experts(d_model, d_hidden, num_experts, activation, bias, gemm=gemm)
 
-    def forward(self, x: Tensor, *, return_aux: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, return_aux: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """Map `x`, of shape `[..., d_model]`, to a result of the same shape.
 
         With `return_aux`, also return the weighted balance loss, for you to add to your loss.

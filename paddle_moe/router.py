@@ -73,7 +73,7 @@ class Router(nn.Layer):
         self._loss_scale = paddle.full([1], 1.0, "float32")  # In dygraph, an unsaved buffer.
         self._loss_scale_is_set = False
 
-    def forward(self, x: Tensor, *, return_aux: bool = False) -> Routing:
+    def forward(self, x: Tensor, return_aux: bool = False) -> Routing:
         """Route `x`, of shape `[..., d_model]`.
 
         With `return_aux`, the result's `aux_loss` is differentiable, for the caller to add to the

@@ -117,3 +117,12 @@ def test_mixed_devices(gpu):
         MoE(**SIZES)(paddle.zeros([3, 8]).cpu())
     with pytest.raises(ValueError, match=r"capacity is on Place\(cpu\)"):
         ops.limit_by_capacity(to_tensor([1]), to_tensor([1]).cpu(), 1)
+
+
+def test_auto_cast_reaches_the_operators(monkeypatch):
+    """Paddle switches auto_cast off on a CPU, so this sets its state by hand."""
+    moe, x, tracer = MoE(**SIZES), paddle.ones([3, 8]), paddle.base.framework._dygraph_tracer()
+    monkeypatch.setattr(tracer, "_amp_dtype", "bfloat16")
+    monkeypatch.setattr(tracer, "_amp_level", paddle.base.core.AmpLevel.O1)
+    with pytest.raises(ValueError, match="on CPU, got bfloat16"):
+        moe(x)

@@ -22,21 +22,18 @@ def slice_of(tensor, start, stop):
     return to_float64(tensor._slice(start, stop))  # A view, which needs no kernel.
 
 
-@pytest.mark.parametrize(
-    ("sizes", "repeats"),
-    [((1024, 8, 8, 2), 4100), ((8, 1024, 8, 2), 2050)],
-    ids=["wide tokens", "wide experts"],
-)
-def test_many_rows(backend, sizes, repeats):
-    period = 257
-    if backend.device == "gpu":
-        repeats *= 2  # There is room for the input, and the activation, to pass 2**31 too.
+@pytest.mark.parametrize("widths", [(1024, 8), (8, 1024)], ids=["wide tokens", "wide experts"])
+def test_many_rows(backend, widths):
+    # On a GPU, x and the activation pass 2**31 too. On a CPU, the largest tensor of rows does.
+    period, sizes, repeats = 257, (*widths, 8, 2), 8200
+    if backend.device == "cpu":
+        sizes, repeats = (*widths, 8, 8), 1025 if widths[0] > widths[1] else 513
     case = Case(backend, period, sizes, bias=True)
     expected = case.expected()
     case.x, case.y_grad = (
         paddle.to_tensor(np.tile(tensor.numpy(), (repeats, 1))) for tensor in (case.x, case.y_grad)
     )
-    case.x.stop_gradient = backend.device == "cpu"  # Its gradient would not fit in 24 GiB.
+    case.x.stop_gradient = False
     results = case.step()
     for name, actual in results.items():
         if name in ("x", "y"):

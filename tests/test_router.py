@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from numpy.testing import assert_array_equal
+from paddle.distributed.fleet.utils import recompute
 from support import Backend, Case, assert_close, to_float64, to_tensor
 
 from paddle_moe import MoE, Router, RouterOptions, set_aux_loss_scale
@@ -100,6 +101,15 @@ def test_the_added_gradient_follows_the_scale(backend, wrap):
     for scale in (4.0, 0.0, 0.25):
         set_aux_loss_scale(paddle.nn.Sequential(case.moe), wrap(scale))
         case.check(case.step(), case.expected(aux_grad=scale))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute_adds_the_gradient_once(plain_backend, reentrant):
+    case = Case(plain_backend, options=BALANCED)
+    results = case.step(
+        lambda x: recompute(case.moe, x, use_reentrant=reentrant, preserve_rng_state=False)
+    )
+    case.check(results, case.expected(aux_grad=1.0))
 
 
 def test_a_hook_sees_the_loss_detached(plain_backend):

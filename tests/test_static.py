@@ -72,6 +72,16 @@ def test_to_static(plain_backend, bias, full_graph):
     case.check(case.step(), case.expected(aux_grad=3.0))
 
 
+def test_a_traced_program_gives_a_frozen_parameter_no_gradient_even_once_thawed(plain_backend):
+    case = Case(plain_backend)
+    frozen = case.parameters["up_weight"]
+    frozen.stop_gradient = True
+    paddle.jit.to_static(case.moe, full_graph=True)
+    case.check(case.step())
+    frozen.stop_gradient = False
+    assert case.step()["up_weight"] is None  # As for Paddle's own layers.
+
+
 def test_to_static_returns_the_loss(plain_backend):
     case = Case(plain_backend, options={"balance_loss": 8.0})
     y, aux = paddle.jit.to_static(case.moe, full_graph=True)(case.x, return_aux=True)
