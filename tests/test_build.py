@@ -110,7 +110,7 @@ def test_a_wheel_built_ahead_ships_its_sources_and_needs_no_compiler(tmp_path):
     shipped = site / "paddle_moe/custom_ops"
     assert all((shipped / path.relative_to(SOURCES)).exists() for path in SOURCES.rglob("*"))
 
-    script = "import paddle_moe.ops.library as library; print(library.native.__spec__.origin)"
+    script = "import paddle_moe.ops.library as library; print(library.native.__file__)"
     bare = {"PYTHONPATH": str(site), "CXX": "false", "PADDLE_MOE_CACHE": str(tmp_path / "empty")}
     command = [sys.executable, "-c", script]
     origin = subprocess.check_output(command, env=os.environ | bare, cwd=tmp_path, text=True)
