@@ -129,9 +129,10 @@ def set_aux_loss_scale(model: nn.Layer, scale: float | Tensor) -> None:
     for router in model.sublayers(include_self=True):
         if not isinstance(router, Router):
             continue
-        if paddle.in_dynamic_mode():
+        # Paddle 2.6's `Layer.astype` casts buffers without going through `_apply`.
+        if paddle.in_dynamic_mode() and router._loss_scale.dtype == value.dtype:
             # In place, for the sake of traced programs and CUDA graphs.
             router._loss_scale.copy_(value, False)
         else:
-            router._loss_scale = value
+            router._loss_scale = paddle.assign(value)
         router._loss_scale_is_set = True

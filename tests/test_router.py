@@ -127,6 +127,14 @@ def test_the_scale_stays_float32_when_the_layer_is_cast():
     assert [to_float64(buffer).item() for buffer in moe.buffers()] == [65537]
 
 
+def test_the_scale_works_after_a_cast_that_reached_it():
+    case = Case(Backend("cpu", "float32"), options=BALANCED)
+    case.moe.router._loss_scale = to_tensor([1], "float16")  # As Paddle 2.6's `astype` leaves it.
+    case.check(case.step(), case.expected(aux_grad=1.0))
+    set_aux_loss_scale(case.moe, 65537.0)
+    case.check(case.step(), case.expected(aux_grad=65537.0))
+
+
 def test_float16_training_needs_the_scale(device):
     moe = MoE(8, 8, 4, 2, router=RouterOptions(**BALANCED))
     moe.to(dtype="float16")

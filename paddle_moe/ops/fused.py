@@ -56,7 +56,7 @@ def route(
     wanted = _wanted_grads([x], [weight])
     ids, scores, loss, *_ = run_op(
         "paddle_moe_router",
-        [*_autocast([x, weight]), loss_scale],
+        [*_autocast([x, weight]), None if loss_scale is None else _widened(loss_scale, x)],
         [top_k, renormalize, balance_weight, portable, wanted],
     )
     ids.stop_gradient = True
@@ -102,11 +102,11 @@ def _compute_dtype(x: Tensor) -> str:
     return (autocast_dtype() or name) if name in _CAST_BY_AMP else name
 
 
-def _widened(scores: Tensor, x: Tensor) -> Tensor:
-    if scores.dtype == paddle.float32 and x.dtype != paddle.float64:
-        return scores
-    given, wide = dtype_name(scores), "float64" if dtype_name(x) == "float64" else "float32"
-    return scores.astype(wide) if given != wide and "float" in given else scores
+def _widened(factors: Tensor, x: Tensor) -> Tensor:
+    if factors.dtype == paddle.float32 and x.dtype != paddle.float64:
+        return factors
+    given, wide = dtype_name(factors), "float64" if dtype_name(x) == "float64" else "float32"
+    return factors.astype(wide) if given != wide and "float" in given else factors
 
 
 def _autocast(tensors: list[Tensor]) -> list[Tensor]:
