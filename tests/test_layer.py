@@ -7,9 +7,11 @@ import reference
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from support import Case, assert_close, to_float64, to_tensor
+from support import Backend, Case, assert_close, to_float64, to_tensor
 
 from paddle_moe import MoE
+from paddle_moe.ops import fused
+from paddle_moe.ops.library import run_op
 
 ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "silu"]
 
@@ -138,6 +140,20 @@ def test_frozen_tensors_get_no_gradient(backend, frozen):
         tensor.stop_gradient = True
     case.check(case.step())
     assert all(tensor.grad is None for tensor in tensors)
+
+
+def test_a_frozen_weights_gradient_is_never_allocated():
+    """Paddle would drop it anyway, so this looks at what the gradient operator itself returns."""
+    case = Case(Backend("cpu", "float32"))
+    up, down = case.parameters["up_weight"], case.parameters["down_weight"]
+    ids, scores, _ = case.moe.router(case.x)
+    up.stop_gradient = True
+    wanted = fused._wanted_grads([case.x, scores], [up, down])
+    up.stop_gradient = False
+    inputs, attributes = [case.x, scores, up, down, ids], ["swiglu", True, False, wanted]
+    case.backward(run_op("paddle_moe_experts", inputs, attributes)[0])
+    assert up.grad is None or 0 in up.grad.shape
+    case.check({"down_weight": down.grad})
 
 
 def test_backward_in_evaluation_mode(backend):
