@@ -37,6 +37,9 @@ def main() -> None:
     parser.add_argument(
         "--routing", type=Path, help="an .npz file with expert_ids[layers, tokens, 8] of 32 experts"
     )
+    parser.add_argument(
+        "--products-only", action="store_true", help="of the Paddle loop, time only its products"
+    )
     arguments = parser.parse_args()
     if arguments.chart and "dense" not in arguments.peers:
         parser.error("--chart needs dense among the --peers")
@@ -44,7 +47,9 @@ def main() -> None:
     if "layers" in arguments.sections:
         layers.report(arguments.shapes, arguments.peers, arguments.chart)
     if "loop" in arguments.sections:
-        loop.report(with_peers=on_gpu and bool(arguments.peers))
+        loop.report(
+            with_peers=on_gpu and bool(arguments.peers), with_whole_loop=not arguments.products_only
+        )
     if "variants" in arguments.sections:
         variants.report(arguments.shapes, arguments.routing)
     if "routing" in arguments.sections:

@@ -62,7 +62,7 @@ class Loop:
                 leaf.clear_gradient(False)
 
 
-def report(with_peers: bool, with_whole_loop: bool = True) -> None:
+def report(with_peers: bool, with_whole_loop: bool) -> None:
     """Check both layers, then time them."""
     workload = Workload(SHAPE, "float32")
     workload.check()

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 
 Step = Callable[[], object]
+BATCHES = 7
 
 
-def median_ms(step: Step, synchronize: Step, min_calls: int = 10, batches: int = 7) -> float:
+def median_ms(step: Step, synchronize: Step, min_calls: int = 10) -> float:
     """Return the median over batches of the time of one call. A batch lasts at least 30 ms."""
 
     def batch_ms(calls: int) -> float:
@@ -21,4 +22,4 @@ def median_ms(step: Step, synchronize: Step, min_calls: int = 10, batches: int =
 
     step()
     calls = max(min_calls, math.ceil(30 / batch_ms(min_calls)))
-    return statistics.median(batch_ms(calls) for _ in range(batches))
+    return statistics.median(batch_ms(calls) for _ in range(BATCHES))
