@@ -6,6 +6,8 @@ import math
 import numbers
 from collections.abc import Collection
 
+from paddle import nn
+
 from .compat import TENSOR_TYPES
 
 
@@ -14,6 +16,12 @@ def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, TENSOR_TYPES):
             raise TypeError(f"{name} must be a Paddle tensor, got {type(value).__name__}")
+
+
+def require_layer(name: str, value: object) -> None:
+    """Raise TypeError unless `value` is a Layer."""
+    if not isinstance(value, nn.Layer):
+        raise TypeError(f"{name} must be a paddle.nn.Layer, got {type(value).__name__}")
 
 
 def require_count(name: str, value: object, limit: int) -> int:

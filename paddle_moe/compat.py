@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any, TypeVar
 
 import paddle
@@ -52,6 +55,72 @@ def without_gradient(output: paddle.Tensor) -> paddle.Tensor:
         output = paddle.assign(output)
         output.stop_gradient = True
     return output
+
+
+def initialize(
+    parameter: paddle.Tensor, block: Any, values: Callable[[], paddle.Tensor]
+) -> paddle.Tensor | None:
+    """Give a new parameter its values, and return what Paddle expects of an initializer."""
+    if paddle.in_dynamic_mode():
+        values()._share_underline_tensor_to(parameter)
+        return None
+    if not _in_legacy_program():
+        return values()
+    with paddle.static.program_guard((block or parameter.block).program):
+        return paddle.assign(values(), parameter).op
+
+
+def revise_start(startup: Any, name: str, revise: Callable[[paddle.Tensor], paddle.Tensor]) -> None:
+    """Make a startup program pass a parameter's starting value through `revise`."""
+    block = startup.global_block()
+    with paddle.static.program_guard(startup):
+        if _in_legacy_program():
+            paddle.assign(revise(block.var(name)), block.var(name))
+            return
+        (setter,) = (op for op in block.ops if op.attrs().get("parameter_name") == name)
+        paddle.pir.set_insertion_point(setter)
+        revised = revise(setter.operand_source(0))
+        revised.persistable = True
+        setter.operand(0).set_source(revised)
+        paddle.pir.reset_insertion_point_to_end()
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Return a context in which operators run at once, even while a program is being built."""
+    return nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
+
+
+def in_backward() -> bool:
+    """Say whether this is called from within a backward pass, as `recompute` does."""
+    if IS_PADDLE_3:
+        return bool(core.eager._is_run_in_backward())
+    return any(
+        frame.f_code.co_name in ("backward", "grad") and _module_of(frame).startswith("paddle.")
+        for frame in _callers()
+    )
+
+
+def is_handed_to_fleet() -> bool:
+    """Say whether gradients recorded now would go to fleet, or to a wrapper like DataParallel."""
+    fleet = paddle.distributed.fleet.fleet
+    if not paddle.in_dynamic_mode():
+        return fleet._role_maker is not None and not paddle.base.dygraph.base.in_to_static_mode()
+    wrappers = ("paddle.distributed.parallel", "paddle.distributed.fleet.meta_parallel")
+    return bool(paddle.is_grad_enabled()) and (
+        type(fleet.user_defined_optimizer) is not paddle.optimizer.Optimizer  # Its placeholder.
+        or any(_module_of(frame).startswith(wrappers) for frame in _callers())
+    )
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _is_frozen_parameter(variable: paddle.Tensor | None) -> bool:

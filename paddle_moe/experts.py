@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-import math
-
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
+from paddle.distributed.communication.group import Group
 
 from .checks import require_choice, require_count, require_flag, require_tensors
+from .dispatch import ExpertBank
+from .initializer import ExpertUniform
 from .ops import fused
 from .ops.library import native
 
 GEMM_CHOICES = ("auto", "portable")
-_UP_PARTS = {"swiglu": 2, "geglu": 2, "gelu": 1, "relu": 1, "silu": 1}
+_UP_PARTS = {"swiglu": 2, "geglu": 2, "gelu": 1, "relu": 1, "silu": 1, "clamped_swiglu": 2}
 
 
-class Experts(nn.Layer):
+class Experts(ExpertBank):
     """`num_experts` feed-forward networks, called with ids and scores from any router.
 
     Args:
         d_model: The width of a token.
         d_hidden: The width of an expert.
-        num_experts: The number of experts.
-        activation: "swiglu", "geglu", "gelu", "relu" or "silu".
+        num_experts: The number of experts, on all ranks together.
+        activation: "swiglu", "geglu", "gelu", "relu", "silu" or "clamped_swiglu".
         bias: Whether both products have a bias.
+        ep_group: The ranks that the experts are spread over; None keeps them all here.
         gemm: "portable" passes over the Hopper kernels.
 
     Attributes:
-        up_weight: `[num_experts, d_model, d_hidden]`; for a gated activation twice as wide, with
-            the gate half first.
-        down_weight: `[num_experts, d_hidden, d_model]`.
-        up_bias: `[num_experts, width of up_weight]`, or None.
-        down_bias: `[num_experts, d_model]`, or None.
+        up_weight: `[local experts, d_model, d_hidden]`; for a gated activation twice as wide,
+            with the gate half first.
+        down_weight: `[local experts, d_hidden, d_model]`.
+        up_bias: `[local experts, width of up_weight]`, or None.
+        down_bias: `[local experts, d_model]`, or None.
     """
 
     def __init__(
@@ -42,12 +44,12 @@ class Experts(nn.Layer):
         activation: str = "swiglu",
         bias: bool = False,
         *,
+        ep_group: Group | None = None,
         gemm: str = "auto",
     ) -> None:
-        super().__init__()
+        super().__init__(num_experts, ep_group)
         self.d_model = d_model = require_count("d_model", d_model, native.max_width)
         self.d_hidden = d_hidden = require_count("d_hidden", d_hidden, native.max_width)
-        self.num_experts = require_count("num_experts", num_experts, native.max_experts)
         self.activation = require_choice("activation", activation, _UP_PARTS)
         self._portable = require_choice("gemm", gemm, GEMM_CHOICES) == "portable"
         require_flag("bias", bias)
@@ -57,25 +59,16 @@ class Experts(nn.Layer):
         self.down_weight = self._new_weight(d_hidden, d_model)
         self.up_bias = self._new_bias(d_up) if bias else None
         self.down_bias = self._new_bias(d_model) if bias else None
+        self._keep_apart()
 
-    def forward(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
-        """Return the sum of `score * expert(token)` over each token's choices.
-
-        Args:
-            x: `[..., d_model]`.
-            ids: `[..., k]`, int32 or int64. -1, like any id out of range, marks an unused slot.
-                A token may name one expert twice.
-            scores: `[..., k]`, of any float type.
-
-        Returns:
-            `[..., d_model]`.
-        """
+    def _run_local(self, x: Tensor, ids: Tensor, scores: Tensor, counts: Tensor | None) -> Tensor:
         parameters = [self.up_weight, self.down_weight, self.up_bias, self.down_bias]
         return fused.run_experts(
             x,
             ids,
             scores,
             [parameter for parameter in parameters if parameter is not None],
+            counts=counts,
             activation=self.activation,
             training=self.training,
             portable=self._portable,
@@ -94,15 +87,13 @@ class Experts(nn.Layer):
         )
 
     def _new_weight(self, fan_in: int, fan_out: int) -> Tensor:
-        # As nn.Linear starts. Paddle's own rule would take three dimensions for a convolution.
-        bound = math.sqrt(6 / (fan_in + fan_out))
         return self.create_parameter(
-            [self.num_experts, fan_in, fan_out],
+            [len(self.local_experts), fan_in, fan_out],
             dtype=paddle.get_default_dtype(),
-            default_initializer=nn.initializer.Uniform(-bound, bound),
+            default_initializer=ExpertUniform(self.local_experts.start),
         )
 
     def _new_bias(self, width: int) -> Tensor:
         return self.create_parameter(
-            [self.num_experts, width], dtype=paddle.get_default_dtype(), is_bias=True
+            [len(self.local_experts), width], dtype=paddle.get_default_dtype(), is_bias=True
         )

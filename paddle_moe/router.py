@@ -1,53 +1,36 @@
-"""The router: chooses each token's experts, and owns the loss that keeps their load even."""
+"""The router: chooses each token's experts, and owns what keeps their load even."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
 import paddle
 from paddle import Tensor, nn
+from paddle.distributed.communication.group import Group
 
-from .checks import require_choice, require_count, require_factor, require_flag
-from .compat import TENSOR_TYPES
+from .aux_loss import WithAuxLoss
+from .capacity import Senders, prune_by_factor
+from .checks import require_choice, require_count, require_layer
 from .experts import GEMM_CHOICES
-from .ops import fused
+from .ops import fused, transport
 from .ops.fused import Routing
 from .ops.library import native
+from .ops.ranks import Ranks, ranks_of, world_group
+from .router_options import RouterOptions, kernel_settings
 
 
-@dataclass(frozen=True, kw_only=True)
-class RouterOptions:
-    """How tokens are routed.
-
-    Attributes:
-        balance_loss: The weight of the balance loss; 0.01 is usual.
-        renormalize: Whether a token's scores are scaled to sum to 1. By default they are, unless
-            `top_k` is 1, where a constant score would give the router nothing to learn from.
-    """
-
-    balance_loss: float = 0.0
-    renormalize: bool | None = None
-
-    def __post_init__(self) -> None:
-        require_factor("balance_loss", self.balance_loss)
-        if self.renormalize is not None:
-            require_flag("renormalize", self.renormalize)
-
-
-class Router(nn.Layer):
-    """Softmax top-k routing.
+class Router(WithAuxLoss):
+    """Top-k routing.
 
     Args:
         d_model: The width of a token.
         num_experts: The number of experts.
         top_k: How many experts each token gets.
         options: See `RouterOptions`.
+        ep_group: The ranks whose tokens share each expert's capacity.
         gemm: "portable" passes over the Hopper kernels.
 
     Attributes:
         weight: `[d_model, num_experts]`.
+        bias: `[num_experts]`, or None.
     """
 
     def __init__(
@@ -57,82 +40,104 @@ class Router(nn.Layer):
         top_k: int,
         *,
         options: RouterOptions | None = None,
+        ep_group: Group | None = None,
         gemm: str = "auto",
     ) -> None:
         super().__init__()
         if not isinstance(options, RouterOptions | None):
             raise TypeError(f"router options must be a RouterOptions, got {options!r}")
         self.d_model = require_count("d_model", d_model, native.max_width)
-        self.num_experts = require_count("num_experts", num_experts, native.max_experts)
-        self.top_k = require_count("top_k", top_k, self.num_experts)
-        self.options = options or RouterOptions()
-        self._portable = require_choice("gemm", gemm, GEMM_CHOICES) == "portable"
-        self.weight = self.create_parameter(
-            [self.d_model, self.num_experts], dtype=paddle.get_default_dtype()
+        self.num_experts = num_experts = require_count(
+            "num_experts", num_experts, native.max_experts
         )
-        self._loss_scale = paddle.full([1], 1.0, "float32")  # In dygraph, an unsaved buffer.
-        self._loss_scale_is_set = False
+        self.top_k = require_count("top_k", top_k, num_experts)
+        self.options = options = options or RouterOptions()
+        _require_groups(options, num_experts, self.top_k)
+        self._portable = require_choice("gemm", gemm, GEMM_CHOICES) == "portable"
+        self._senders = Senders.all_of(ranks_of("ep_group", ep_group))
+        self._data_ranks: list[Ranks] | None = None  # Those with other tokens, once prepared.
 
-    def forward(self, x: Tensor, return_aux: bool = False) -> Routing:
-        """Route `x`, of shape `[..., d_model]`.
+        dtype = paddle.get_default_dtype()
+        self.weight = self.create_parameter([self.d_model, num_experts], dtype=dtype)
+        self.bias = None
+        if options.bias:
+            self.bias = self.create_parameter([num_experts], dtype=dtype, is_bias=True)
+        self._expect_aux_loss()
+        if options.selection_bias:
+            self._add_fixed("selection_bias", num_experts, 0.0, "float32", saved=True)
+        if options.bias_update_rate > 0:
+            self._start_tally("_training_tally")
+            self._add_fixed("_load_at_update", num_experts, 0.0, "float64", saved=False)
+
+    @property
+    def selection_bias(self) -> Tensor | None:
+        """`[num_experts]` float32, whatever the layer is cast to; or None."""
+        return self._fixed.get("selection_bias")
+
+    def forward(self, x: Tensor, return_aux: bool = False, mask: Tensor | None = None) -> Routing:
+        """Route `x`, of shape `[..., d_model]`. `mask`, of shape `[...]`, is zero for padding.
 
         With `return_aux`, the result's `aux_loss` is differentiable, for the caller to add to the
         loss. Without, it is detached, and in training mode the backward pass adds its gradient.
         """
-        balance_weight = float(self.options.balance_loss)
-        adds_gradient = self.training and balance_weight > 0 and not return_aux
-        renormalize = self.options.renormalize
-        return fused.route(
+        options, training, fixed, bias = self.options, self.training, self._fixed, self.bias
+        adds_gradient = training and options.balance_loss + options.z_loss > 0 and not return_aux
+        routing = fused.route(
             x,
-            self.weight,
-            self._loss_scale if adds_gradient else None,
-            scale_is_assumed=adds_gradient and not self._loss_scale_is_set,
+            [self.weight] if bias is None else [self.weight, bias],
+            kernel_settings(options, self.top_k, training=training, portable=self._portable),
+            loss_scale=self._loss_scale_for(x) if adds_gradient else None,
             detach_loss=not return_aux,
-            top_k=self.top_k,
-            renormalize=self.top_k > 1 if renormalize is None else renormalize,
-            balance_weight=balance_weight,
-            portable=self._portable,
+            selection_bias=fixed.get("selection_bias"),
+            mask=mask,
+            tally=fixed.get("_training_tally" if training else "_evaluation_tally"),
+        )
+        if options.capacity_factor is None:
+            return routing
+        return prune_by_factor(
+            *routing, self.num_experts, float(options.capacity_factor), *self._senders
         )
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""
         return f"d_model={self.d_model}, num_experts={self.num_experts}, top_k={self.top_k}"
 
-    def _apply(self, func: Callable[..., Tensor], device: Any, *args: Any, **kwargs: Any) -> None:
-        # The scale moves with the layer but stays float32: 65536 does not fit float16.
-        scale = self._buffers.pop("_loss_scale")
-        try:
-            super()._apply(func, device, *args, **kwargs)
-        finally:
-            self._buffers["_loss_scale"] = scale
-        if device is not None:
-            self._buffers["_loss_scale"] = func(scale, device, None, True)
+    def _start_tally(self, name: str) -> None:
+        """Keep running sums of each expert's slots, of the tokens, and of their entropy."""
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError("a router keeps statistics in dygraph mode and under to_static only")
+        if name not in self._fixed:
+            self._add_fixed(name, self.num_experts + 2, 0.0, "float64", saved=False)
+
+    def _sum_over_data(self, values: Tensor) -> Tensor:
+        data_ranks = self._data_ranks
+        for ranks in [ranks_of("", world_group())] if data_ranks is None else data_ranks:
+            values = transport.sum_over_ranks(values, ranks.id)
+        return values
 
 
-def set_aux_loss_scale(model: nn.Layer, scale: float | Tensor) -> None:
-    """Set the factor on the balance-loss gradient that plain `moe(x)` calls add.
+def update_selection_bias(model: nn.Layer) -> None:
+    """Move each router's selection bias towards an even load, by its `bias_update_rate`.
 
-    In a static program, call this before the layers. A tensor is then read at every run.
-
-    Args:
-        model: A layer; every router within it is set.
-        scale: The gradient that your main loss gets: the loss scale divided by the number of
-            accumulation steps. A number, or a tensor of one element.
+    Call this on every rank after each optimizer step; `parallel.prepare`'s optimizer does it for
+    you. The load is that of all ranks' training calls since the last update.
     """
-    if not isinstance(model, nn.Layer):
-        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}")
-    if not isinstance(scale, TENSOR_TYPES):
-        scale = paddle.full([1], require_factor("scale", scale), "float32")
-    elif any(size != 1 for size in scale.shape):
-        raise ValueError(f"scale must have one element, got shape {list(scale.shape)}")
-    value = scale.detach().astype("float32").reshape([1])
+    require_layer("model", model)
     for router in model.sublayers(include_self=True):
-        if not isinstance(router, Router):
-            continue
-        # Paddle 2.6's `Layer.astype` casts buffers without going through `_apply`.
-        if paddle.in_dynamic_mode() and router._loss_scale.dtype == value.dtype:
-            # In place, for the sake of traced programs and CUDA graphs.
-            router._loss_scale.copy_(value, False)
-        else:
-            router._loss_scale = paddle.assign(value)
-        router._loss_scale_is_set = True
+        if isinstance(router, Router) and "_load_at_update" in router._fixed:
+            fixed = router._fixed
+            total = fixed["_training_tally"][: router.num_experts].clone()
+            load = router._sum_over_data(total - fixed["_load_at_update"])
+            fixed["_load_at_update"] = total
+            direction = paddle.sign(load.sum() - load * router.num_experts).astype("float32")
+            fixed["selection_bias"].add_(router.options.bias_update_rate * direction)
+
+
+def _require_groups(options: RouterOptions, num_experts: int, top_k: int) -> None:
+    group_size, left_over = divmod(num_experts, options.num_groups)
+    if left_over:
+        raise ValueError(
+            f"num_groups must divide num_experts = {num_experts}, got {options.num_groups}"
+        )
+    if top_k > (allowed := group_size * (options.top_groups or 1)):
+        raise ValueError(f"top_k must be at most the {allowed} experts of top_groups, got {top_k}")

@@ -40,6 +40,9 @@ def curve(name, h):
     if name in ("swiglu", "silu"):
         sigmoid = 0.5 + 0.5 * np.tanh(h / 2)
         return h * sigmoid, sigmoid * (1 + h * (1 - sigmoid))
+    if name == "clamped_swiglu":
+        value, slope = curve("silu", 1.702 * np.minimum(h, 7))
+        return value / 1.702, slope * (h <= 7)
     if name in ("geglu", "gelu"):
         cdf = 0.5 * np.vectorize(math.erfc, otypes=[float])(-h / math.sqrt(2))
         return h * cdf, cdf + h * np.exp(-h * h / 2) / math.sqrt(2 * math.pi)
@@ -50,13 +53,16 @@ def experts(x, ids, scores, weights, y_grad, activation):
     """The output, as "y", and the gradient of each input and weight under its name."""
     out = {name: np.zeros_like(value) for name, value in weights.items()}
     out |= {"y": np.zeros_like(x), "x": np.zeros_like(x), "scores": np.zeros_like(scores)}
-    gated = activation in ("swiglu", "geglu")
+    gated = "glu" in activation
     for e, (up, down) in enumerate(zip(weights["up_weight"], weights["down_weight"], strict=True)):
         token, choice = np.nonzero(ids == e)
         score = scores[token, choice][:, None]
         h = x[token] @ up + (weights["up_bias"][e] if "up_bias" in weights else 0)
         gate, linear = np.split(h, 2, axis=1) if gated else (h, 1)
         value, slope = curve(activation, gate)
+        linear_slope = 1
+        if activation == "clamped_swiglu":
+            linear, linear_slope = np.clip(linear, -7, 7) + 1, np.abs(linear) <= 7
         rows = (value * linear) @ down + (weights["down_bias"][e] if "down_bias" in weights else 0)
         np.add.at(out["y"], token, score * rows)
 
@@ -65,7 +71,7 @@ def experts(x, ids, scores, weights, y_grad, activation):
         activated_grad = rows_grad @ down.T
         h_grad = activated_grad * linear * slope
         if gated:
-            h_grad = np.hstack([h_grad, activated_grad * value])
+            h_grad = np.hstack([h_grad, activated_grad * value * linear_slope])
         np.add.at(out["x"], token, h_grad @ up.T)
         out["up_weight"][e] = x[token].T @ h_grad
         out["down_weight"][e] = (value * linear).T @ rows_grad
@@ -97,3 +103,48 @@ def layer(x, weights, y_grad, aux_grad, activation, top_k, renormalize, balance_
     logits_grad = p * (p_grad - np.sum(p * p_grad, axis=1, keepdims=True))
     out["x"] += logits_grad @ weights["router"].T
     return out | {"router": x.T @ logits_grad, "ids": ids, "aux": np.sum(p * aux_slope)}
+
+
+def routing(logits, top_k, options, selection_bias=0, mask=None):
+    """For `[sequences, length, experts]` logits: ids, and a function of the logits that gives the
+    scores and each token's part of the loss. That function takes complex numbers too."""
+    real = np.ones(logits.shape[:2], bool) if mask is None else mask
+    num_experts = logits.shape[-1]
+
+    def softmax(z):
+        return np.exp(z) / np.exp(z).sum(-1, keepdims=True)
+
+    def affinity(z):
+        return {"softmax": softmax(z), "sigmoid": 1 / (1 + np.exp(-z)), "logits": z}[options.scoring]
+
+    keys = affinity(logits) + selection_bias
+    if options.top_groups:
+        grouped = keys.reshape(*keys.shape[:2], options.num_groups, -1)
+        merit = np.sort(grouped)[..., -2:].sum(-1)
+        place = np.argsort(np.argsort(-merit, kind="stable"))
+        keys = np.where((place < options.top_groups)[..., None], grouped, -np.inf).reshape(keys.shape)
+    ids = np.argsort(-keys, kind="stable")[..., :top_k]
+    chosen = (ids[..., None] == np.arange(num_experts)).sum(-2) * real[..., None]
+    counts = chosen.sum(1 if options.balance_over == "sequence" else (0, 1), keepdims=True)
+    load = counts / np.maximum(counts.sum(-1, keepdims=True), 1)
+
+    def outputs(z):
+        scores = np.take_along_axis(affinity(z), ids, -1)
+        if options.renormalize or (options.renormalize is None and options.scoring != "logits"):
+            scores = scores / scores.sum(-1, keepdims=True)
+        shares = affinity(z) if options.scoring == "sigmoid" else np.exp(z)
+        shares = shares / shares.sum(-1, keepdims=True)
+        loss = options.balance_loss * num_experts * (shares * load).sum(-1)
+        loss = loss + options.z_loss * np.log(np.exp(z).sum(-1)) ** 2
+        return options.scale * scores * real[..., None], loss * real / max(real.sum(), 1)
+
+    return np.where(real[..., None], ids, -1), outputs
+
+
+def logit_gradients(outputs, logits, score_grads, aux_grad):
+    """By complex steps, which are exact and share no derivation with the kernels."""
+    columns = []
+    for step in 1e-30j * np.eye(logits.shape[-1]):
+        scores, loss = outputs(logits + step)
+        columns.append(((scores * score_grads).sum(-1) + aux_grad * loss).imag / 1e-30)
+    return np.stack(columns, -1)

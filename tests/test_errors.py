@@ -24,7 +24,7 @@ SIZES = {"d_model": 8, "d_hidden": 8, "num_experts": 4, "top_k": 2}
         ({"bias": "no"}, TypeError, "bias must be True or False"),
         ({"gemm": "fast"}, ValueError, "gemm must be one of"),
         ({"router": {"balance_loss": 1}}, TypeError, "must be a RouterOptions"),
-        ({"ep_group": object()}, NotImplementedError, "ep_group"),
+        ({"ep_group": object()}, TypeError, "ep_group"),
     ],
 )
 def test_constructor(arguments, error, message):

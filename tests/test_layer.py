@@ -150,7 +150,7 @@ def test_a_frozen_weights_gradient_is_never_allocated():
     up.stop_gradient = True
     wanted = fused._wanted_grads([case.x, scores], [up, down])
     up.stop_gradient = False
-    inputs, attributes = [case.x, scores, up, down, ids], ["swiglu", True, False, wanted]
+    inputs, attributes = [case.x, scores, up, down, ids, None], ["swiglu", True, False, wanted]
     case.backward(run_op("paddle_moe_experts", inputs, attributes)[0])
     assert up.grad is None or 0 in up.grad.shape
     case.check({"down_weight": down.grad})

@@ -5,7 +5,7 @@ import paddle
 import pytest
 from numpy.testing import assert_array_equal
 from paddle.distributed.fleet.utils import recompute
-from support import Backend, Case, assert_close, to_float64, to_tensor
+from support import Backend, Case, assert_close, to_tensor
 
 from paddle_moe import MoE, Router, RouterOptions, set_aux_loss_scale
 
@@ -120,19 +120,19 @@ def test_a_hook_sees_the_loss_detached(plain_backend):
     assert_close(seen[0].aux_loss, case.expected()["aux"], plain_backend.tolerance)
 
 
-def test_the_scale_stays_float32_when_the_layer_is_cast():
-    moe = MoE(8, 8, 4, 2, router=RouterOptions(**BALANCED))
+@pytest.mark.parametrize("cast", ["to", "astype", "decorate"])
+def test_the_scale_and_the_selection_bias_stay_float32_when_the_model_is_cast(cast):
+    moe = MoE(8, 8, 4, 2, router=RouterOptions(selection_bias=True, **BALANCED))
     set_aux_loss_scale(moe, 65537.0)
-    moe.to(dtype="float16")
-    assert [to_float64(buffer).item() for buffer in moe.buffers()] == [65537]
-
-
-def test_the_scale_works_after_a_cast_that_reached_it():
-    case = Case(Backend("cpu", "float32"), options=BALANCED)
-    case.moe.router._loss_scale = to_tensor([1], "float16")  # As Paddle 2.6's `astype` leaves it.
-    case.check(case.step(), case.expected(aux_grad=1.0))
-    set_aux_loss_scale(case.moe, 65537.0)
-    case.check(case.step(), case.expected(aux_grad=65537.0))
+    moe.router.selection_bias.set_value(np.full(4, 1.001, "float32"))
+    model = paddle.nn.Sequential(moe)
+    if cast == "decorate":
+        paddle.amp.decorate(model, level="O2", dtype="float16")
+    else:
+        getattr(model, cast)(dtype="float16")
+    assert moe.router.weight.dtype == paddle.float16
+    assert moe.router._fixed["_loss_scale"].item() == 65537
+    assert model.state_dict()["0.router.selection_bias"].tolist() == [np.float32(1.001)] * 4
 
 
 def test_float16_training_needs_the_scale(device):

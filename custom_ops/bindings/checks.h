@@ -67,15 +67,25 @@ inline void RequireSlotCount(const char* name, const Shape& shape) {
           " slots; the limit is ", kMaxSlots);
 }
 
+inline bool IsInteger(DataType dtype) {
+  return dtype == DataType::INT32 || dtype == DataType::INT64;
+}
+
+inline bool IsReal(DataType dtype) {
+  return dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16 || dtype == DataType::FLOAT32 ||
+         dtype == DataType::FLOAT64;
+}
+
 inline void RequireIntegers(const char* name, DataType dtype) {
-  Require(dtype == DataType::INT32 || dtype == DataType::INT64, name,
-          " must be int32 or int64, got ", dtype);
+  Require(IsInteger(dtype), name, " must be int32 or int64, got ", dtype);
 }
 
 inline void RequireReals(const char* name, DataType dtype) {
-  Require(dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16 || dtype == DataType::FLOAT32 ||
-              dtype == DataType::FLOAT64,
-          name, " must be float16, bfloat16, float32 or float64, got ", dtype);
+  Require(IsReal(dtype), name, " must be float16, bfloat16, float32 or float64, got ", dtype);
+}
+
+inline void RequireDtype(const char* name, const Optional<DataType>& dtype, DataType expected) {
+  if (dtype) Require(*dtype == expected, name, " must be ", expected, ", got ", *dtype);
 }
 
 inline void RequireDtypeOfX(const char* name, DataType dtype, DataType x) {
@@ -86,6 +96,20 @@ inline void RequireDtypeOfX(const char* name, DataType dtype, DataType x) {
 // The type of logits, scores and losses in a layer of the given type.
 inline DataType Widened(DataType dtype) {
   return dtype == DataType::FLOAT64 ? dtype : DataType::FLOAT32;
+}
+
+// That ids and scores fit the tokens x.
+inline void RequireChoices(const Shape& x, const Shape& ids, const Shape& scores) {
+  RequireShape("ids", ids, WithWidth(x, -1));
+  Require(ids.back() != 0, "ids must hold at least one choice for each token, got shape ", ids);
+  RequireShape("scores", scores, ids);
+  RequireSlotCount("ids", ids);
+}
+
+inline void RequireChoices(DataType x, DataType ids, DataType scores) {
+  RequireReals("x", x);
+  RequireIntegers("ids", ids);
+  RequireDtype("scores", scores, Widened(x));
 }
 
 }  // namespace paddle_moe

@@ -21,9 +21,13 @@ using Tensors = std::vector<Tensor>;
 template <typename T>
 using Optional = paddle::optional<T>;
 
+inline phi::DenseTensor& Dense(const Tensor& tensor) {
+  return *static_cast<phi::DenseTensor*>(tensor.impl().get());
+}
+
 // Gives a tensor a shape of no more elements than it has, in place.
 inline void Shrink(const Tensor& tensor, const Shape& shape) {
-  static_cast<phi::DenseTensor*>(tensor.impl().get())->Resize(phi::make_ddim(shape));
+  Dense(tensor).Resize(phi::make_ddim(shape));
 }
 
 // Paddle 2.6 takes an output without memory for a forgotten one, so an empty tensor gets some.

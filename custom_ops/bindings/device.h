@@ -1,12 +1,14 @@
 // The bridge from Paddle's tensors to the kernels' pointers.
 #pragma once
 
+#include <numeric>
 #include <optional>
 #include <stdexcept>
 
 #include "bindings/checks.h"
 #include "bindings/compat.h"
 #include "bindings/cuda/gpu_scope.h"
+#include "kernels/reduce.h"
 #include "kernels/routing.h"
 #include "kernels/task.h"
 
@@ -31,6 +33,34 @@ inline Slots AsSlots(const Tensor& ids, int64_t num_experts) {
   return {AsIntegers(ids), static_cast<int32_t>(ids.numel()), static_cast<int32_t>(num_experts)};
 }
 
+using Numbers = std::vector<int64_t>;
+
+// Waits for the device, unless the tensor is on the host.
+inline Numbers ReadIntegers(const Tensor& tensor) {
+  if (tensor.numel() == 0) return {};
+  const Tensor on_host = tensor.is_cpu() ? tensor : tensor.copy_to(phi::CPUPlace(), true);
+  const Integers integers = AsIntegers(on_host);
+  Numbers numbers(tensor.numel());
+  for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = integers[i];
+  return numbers;
+}
+
+// Stays on the host, whatever the operator's device.
+inline Tensor HostTensor(const Numbers& numbers) {
+  const Shape shape{static_cast<int64_t>(numbers.size())};
+  const Tensor tensor = Allocate(shape, DataType::INT64, phi::CPUPlace());
+  std::copy(numbers.begin(), numbers.end(), Data<int64_t>(tensor));
+  return tensor;
+}
+
+inline int64_t Total(const Numbers& numbers) {
+  return std::accumulate(numbers.begin(), numbers.end(), int64_t{0});
+}
+
+inline int64_t RowBytes(const Tensor& rows) {
+  return rows.shape().back() * phi::SizeOf(rows.dtype());
+}
+
 inline Optional<Shape> ShapeOf(const Optional<Tensor>& tensor) {
   return tensor ? Optional<Shape>(tensor->shape()) : paddle::none;
 }
@@ -38,10 +68,6 @@ inline Optional<Shape> ShapeOf(const Optional<Tensor>& tensor) {
 inline Optional<DataType> DtypeOf(const Optional<Tensor>& tensor) {
   return tensor ? Optional<DataType>(tensor->dtype()) : paddle::none;
 }
-
-// Paddle does not tell a gradient operator which of its results are wanted, so the caller passes a
-// mask with one bit for each of the operator's inputs.
-inline bool IsWanted(int wanted_grads, int input) { return wanted_grads >> input & 1; }
 
 // Where one call of an operator runs: the place of its first input.
 class Device {
@@ -84,6 +110,16 @@ class Device {
     return Empty(needed ? shape : Shape(std::max<size_t>(shape.size(), 1), 0), dtype);
   }
 
+  // Paddle does not tell a gradient operator which of its results are wanted, so the caller passes
+  // a mask with one bit for each of the operator's inputs.
+  Tensors NewGradients(const Tensors& inputs, int wanted_grads) const {
+    Tensors grads;
+    for (const Tensor& input : inputs) {
+      grads.push_back(EmptyIf(wanted_grads >> grads.size() & 1, input.shape(), input.dtype()));
+    }
+    return grads;
+  }
+
   // The kernels' name for a layer's type, if this device computes in it.
   DType LayerType(DataType dtype) const {
     if (dtype == DataType::FLOAT32) return DType::kFloat32;
@@ -94,6 +130,21 @@ class Device {
     Require(dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16,
             "x must be float32, float16 or bfloat16 on GPU, got ", dtype);
     return dtype == DataType::FLOAT16 ? DType::kFloat16 : DType::kBfloat16;
+  }
+
+  // output[i] = the sum of rows[index[i, j]] over j, leaving out -1. With one column, a gather.
+  void SumRows(const Tensor& rows, const int32_t* index, int32_t index_columns,
+               const Tensor& output) const {
+    if (output.numel() == 0) return;
+    const int32_t width = output.shape().back();
+    Launch(Combine{.dtype = LayerType(output.dtype()),
+                   .num_tokens = static_cast<int32_t>(output.numel() / width),
+                   .top_k = index_columns,
+                   .width = width,
+                   .rows = Data(rows),
+                   .slot_rows = index,
+                   .scores = nullptr,
+                   .output = Data(output)});
   }
 
   template <typename Task>
@@ -109,9 +160,13 @@ class Device {
 #endif
   }
 
- private:
   bool IsCpu() const { return place_.GetType() == phi::AllocationType::CPU; }
+  const paddle::Place& place() const { return place_; }
+#ifdef PADDLE_MOE_WITH_CUDA
+  void* stream() const { return gpu_.stream; }
+#endif
 
+ private:
   const char* name_;
   paddle::Place place_;
 #ifdef PADDLE_MOE_WITH_CUDA

@@ -7,7 +7,7 @@
 namespace paddle_moe {
 
 ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-                       Activation activation, const Tensor& layout)
+                       const Optional<Tensor>& counts, Activation activation, const Tensor& layout)
     : device_(device),
       in_(inputs),
       ids_(ids),
@@ -19,12 +19,13 @@ ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const T
       d_up_(inputs.up_weight.dims()[2]),
       top_k_(ids.shape().back()),
       num_slots_(ids.numel()),
+      num_rows_(counts ? Total(ReadIntegers(*counts)) : num_slots_),
       layout_(layout) {
   if (!layout.defined()) SortByExpert();
 }
 
 Tensor ExpertPass::NewPreActivation(bool needed) const {
-  return device_.EmptyIf(needed, {num_slots_, d_up_}, in_.x.dtype());
+  return device_.EmptyIf(needed, {num_rows_, d_up_}, in_.x.dtype());
 }
 
 Tensor ExpertPass::Forward(const Tensor& pre_activation) const {
@@ -41,7 +42,7 @@ Tensor ExpertPass::Forward(const Tensor& pre_activation) const {
 }
 
 void ExpertPass::Backward(const Tensor& y_grad, Tensor pre_activation,
-                          const ExpertInputs& grads) const {
+                          const ExpertGrads& grads) const {
   if (!Data(pre_activation)) {  // The forward pass did not expect a backward one.
     pre_activation = NewPreActivation(true);
     ProjectUp(pre_activation);
@@ -75,10 +76,10 @@ Tensor ExpertPass::ProjectUp(const Tensor& pre_activation) const {
 }
 
 Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
-                                const ExpertInputs& grads) const {
+                                const ExpertGrads& grads) const {
   const int32_t num_parts = CeilDiv(d_hidden_, kScorePartWidth);
   const Tensor pre_activation_grads = NewRows(d_up_), scored_activated = NewRows(d_hidden_);
-  const Tensor score_grad_parts = device_.Empty({num_slots_, num_parts}, in_.scores.dtype());
+  const Tensor score_grad_parts = device_.Empty({num_rows_, num_parts}, in_.scores.dtype());
   device_.Launch(
       BackpropActivation{.dtype = dtype_,
                          .groups = groups(),
@@ -114,18 +115,20 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
                                   .tokens = y_grads,
                                   .rows = {Data(scored_activated), d_hidden_},
                                   .output = Data(grads.down_weight),
-                                  .transposed = true});
+                                  .transposed = true,
+                                  .adds = grads.adds_to_weights});
   }
   return pre_activation_grads;
 }
 
-void ExpertPass::BackpropUp(Rows pre_activation_grads, const ExpertInputs& grads) const {
+void ExpertPass::BackpropUp(Rows pre_activation_grads, const ExpertGrads& grads) const {
   if (Data(grads.up_weight)) {
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups(),
                                   .tokens = ByToken(in_.x),
                                   .rows = pre_activation_grads,
-                                  .output = Data(grads.up_weight)});
+                                  .output = Data(grads.up_weight),
+                                  .adds = grads.adds_to_weights});
   }
   if (Data(grads.x)) {
     const Tensor rows = NewRows(d_model_);

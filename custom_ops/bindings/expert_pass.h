@@ -6,7 +6,7 @@
 
 namespace paddle_moe {
 
-// What the experts are differentiable in; also holds the gradients. Biases may be missing.
+// What the experts are differentiable in. Biases may be missing.
 struct ExpertInputs {
   Tensor x;            // [..., D]
   Tensor scores;       // [..., K]
@@ -16,11 +16,16 @@ struct ExpertInputs {
   Tensor down_bias;    // [E, D]
 };
 
+struct ExpertGrads : ExpertInputs {
+  bool adds_to_weights = false;  // The two weights' gradients are wide, and are added to.
+};
+
 class ExpertPass {
  public:
-  // Sorts the slots, unless it is given their layout.
+  // Sorts the slots, unless it is given their layout. `counts`, the number of slots of each expert,
+  // is on the host; where many slots are dropped, it saves the memory for their rows.
   ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-             Activation activation, const Tensor& layout = {});
+             const Optional<Tensor>& counts, Activation activation, const Tensor& layout = {});
 
   // The results of SortSlots. They share one tensor, since each output costs Paddle microseconds.
   const Tensor& layout() const { return layout_; }
@@ -32,13 +37,13 @@ class ExpertPass {
   Tensor Forward(const Tensor& pre_activation) const;
 
   // Fills each of `grads` that has elements, and skips the work that only the others need.
-  void Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertInputs& grads) const;
+  void Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertGrads& grads) const;
 
  private:
   void SortByExpert();
   Tensor ProjectUp(const Tensor& pre_activation) const;
-  Tensor BackpropDown(Rows y_grads, const Tensor& pre_activation, const ExpertInputs& grads) const;
-  void BackpropUp(Rows pre_activation_grads, const ExpertInputs& grads) const;
+  Tensor BackpropDown(Rows y_grads, const Tensor& pre_activation, const ExpertGrads& grads) const;
+  void BackpropUp(Rows pre_activation_grads, const ExpertGrads& grads) const;
   void SumOverSlots(const Tensor& rows, const void* scores, const Tensor& output) const;
 
   int64_t score_words() const { return dtype_ == DType::kFloat64 ? 2 : 1; }
@@ -47,8 +52,8 @@ class ExpertPass {
   int32_t* row_tokens() const { return slot_rows() + num_slots_; }
   int32_t* offsets() const { return row_tokens() + num_slots_; }
 
-  Tensor NewRows(int32_t width) const { return device_.Empty({num_slots_, width}, in_.x.dtype()); }
-  Groups groups() const { return {offsets(), num_experts_, num_slots_}; }
+  Tensor NewRows(int32_t width) const { return device_.Empty({num_rows_, width}, in_.x.dtype()); }
+  Groups groups() const { return {offsets(), num_experts_, num_rows_}; }
   Rows ByToken(const Tensor& tokens) const { return {Data(tokens), d_model_, row_tokens()}; }
 
   const Device& device_;
@@ -56,7 +61,7 @@ class ExpertPass {
   Tensor ids_;
   Activation activation_;
   DType dtype_;
-  int32_t num_experts_, d_hidden_, d_model_, d_up_, top_k_, num_slots_;
+  int32_t num_experts_, d_hidden_, d_model_, d_up_, top_k_, num_slots_, num_rows_;
   Tensor layout_;
 };
 

@@ -13,11 +13,13 @@ constexpr const char* kInputNames[] = {"x",           "scores",  "up_weight",
 constexpr int kFirstParameter = 2;
 
 Activation ParseActivation(const std::string& name) {
-  static const std::map<std::string, Activation> kActivations{{"swiglu", {Curve::kSilu, true}},
-                                                              {"geglu", {Curve::kGelu, true}},
-                                                              {"silu", {Curve::kSilu, false}},
-                                                              {"gelu", {Curve::kGelu, false}},
-                                                              {"relu", {Curve::kRelu, false}}};
+  static const std::map<std::string, Activation> kActivations{
+      {"swiglu", {Curve::kSilu, true}},
+      {"geglu", {Curve::kGelu, true}},
+      {"clamped_swiglu", {Curve::kClampedSilu, true}},
+      {"silu", {Curve::kSilu, false}},
+      {"gelu", {Curve::kGelu, false}},
+      {"relu", {Curve::kRelu, false}}};
   Require(kActivations.count(name), "unknown activation '", name, "'");
   return kActivations.at(name);
 }
@@ -33,16 +35,37 @@ Tensors InputsOn(const Device& device, Tensors list) {
   return list;
 }
 
-template <typename, typename Replacement>
-using Each = Replacement;
+// What the forward pass keeps, besides its differentiable inputs.
+struct Kept {
+  Tensor ids;
+  Optional<Tensor> counts;
+  Tensor pre_activation;
+  Tensor layout;
+};
+
+Tensors Gradients(const Tensors& given, const Kept& kept, const Tensor& y_grad,
+                  const std::string& activation, bool portable, int wanted_grads,
+                  const Tensors& weight_sums = {}) {
+  const Tensor& x = given[0];
+  const Device device("x", x, portable);
+  RequireShape("the gradient of y", y_grad.shape(), x.shape());
+  RequireDtypeOfX("the gradient of y", y_grad.dtype(), x.dtype());
+  const Tensors inputs = InputsOn(device, given);
+  const Tensors results = device.NewGradients(inputs, wanted_grads);
+  ExpertGrads grads{Named(results), !weight_sums.empty()};
+  if (grads.adds_to_weights) grads.up_weight = weight_sums[0], grads.down_weight = weight_sums[1];
+  ExpertPass(device, Named(inputs), kept.ids, kept.counts, ParseActivation(activation), kept.layout)
+      .Backward(device.Input("the gradient of y", y_grad), kept.pre_activation, grads);
+  return results;
+}
 
 // `Bias` is nothing, or two tensors.
 template <typename... Bias>
 struct Experts {
   static Shapes InferShapes(const Shape& x, const Shape& scores, const Shape& up, const Shape& down,
                             const Each<Bias, Shape>&... biases, const Shape& ids,
-                            const std::string& activation, bool /*keep_pre_activation*/,
-                            bool /*portable*/, int /*wanted_grads*/) {
+                            const Optional<Shape>& /*counts*/, const std::string& activation,
+                            bool /*keep_pre_activation*/, bool /*portable*/, int /*wanted_grads*/) {
     RequireRank("down_weight", down, 3);
     const int64_t num_experts = down[0], d_hidden = down[1], d_model = down[2];
     const int64_t d_up = ParseActivation(activation).Parts() * d_hidden;
@@ -57,34 +80,30 @@ struct Experts {
       RequireShape("down_bias", bias[1], {num_experts, d_model});
     }
     RequireTokens(x, d_model);
-    RequireShape("ids", ids, WithWidth(x, -1));
-    Require(ids.back() != 0, "ids must hold at least one choice for each token, got shape ", ids);
-    RequireShape("scores", scores, ids);
-    RequireSlotCount("ids", ids);
+    RequireChoices(x, ids, scores);
     return {WithWidth(x, d_model), {-1, -1}, {-1}};
   }
 
   static Dtypes InferDtypes(DataType x, DataType scores, DataType up, DataType down,
-                            Each<Bias, DataType>... biases, DataType ids) {
-    RequireReals("x", x);
+                            Each<Bias, DataType>... biases, DataType ids,
+                            const Optional<DataType>& /*counts*/) {
+    RequireChoices(x, ids, scores);
     int input = kFirstParameter;
     for (DataType dtype : {up, down, biases...}) RequireDtypeOfX(kInputNames[input++], dtype, x);
-    RequireIntegers("ids", ids);
-    Require(scores == Widened(x), "scores must be ", Widened(x), ", got ", scores);
     return {x, x, DataType::INT32};
   }
 
   static Tensors Forward(const Tensor& x, const Tensor& scores, const Tensor& up,
                          const Tensor& down, const Bias&... biases, const Tensor& ids,
-                         const std::string& activation, bool keep_pre_activation, bool portable,
-                         int wanted_grads) {
+                         const Optional<Tensor>& counts, const std::string& activation,
+                         bool keep_pre_activation, bool portable, int wanted_grads) {
     const Device device("x", x, portable);
     InferShapes(x.shape(), scores.shape(), up.shape(), down.shape(), biases.shape()..., ids.shape(),
-                activation, keep_pre_activation, portable, wanted_grads);
-    InferDtypes(x.dtype(), scores.dtype(), up.dtype(), down.dtype(), biases.dtype()...,
-                ids.dtype());
+                ShapeOf(counts), activation, keep_pre_activation, portable, wanted_grads);
+    InferDtypes(x.dtype(), scores.dtype(), up.dtype(), down.dtype(), biases.dtype()..., ids.dtype(),
+                DtypeOf(counts));
     const ExpertPass pass(device, Named(InputsOn(device, {x, scores, up, down, biases...})),
-                          device.Input("ids", ids), ParseActivation(activation));
+                          device.Input("ids", ids), counts, ParseActivation(activation));
     const Tensor pre_activation = pass.NewPreActivation(keep_pre_activation);
     const Tensor y = pass.Forward(pre_activation);
     return {y, pre_activation, pass.layout()};
@@ -92,23 +111,34 @@ struct Experts {
 
   static Tensors Backward(const Tensor& x, const Tensor& scores, const Tensor& up,
                           const Tensor& down, const Bias&... biases, const Tensor& ids,
-                          const Tensor& pre_activation, const Tensor& layout, const Tensor& y_grad,
-                          const std::string& activation, bool /*keep_pre_activation*/,
-                          bool portable, int wanted_grads) {
-    const Device device("x", x, portable);
-    RequireShape("the gradient of y", y_grad.shape(), x.shape());
-    RequireDtypeOfX("the gradient of y", y_grad.dtype(), x.dtype());
-    const Tensors inputs = InputsOn(device, {x, scores, up, down, biases...});
-    Tensors grads;
-    for (const Tensor& input : inputs) {
-      const bool wanted = IsWanted(wanted_grads, grads.size());
-      grads.push_back(device.EmptyIf(wanted, input.shape(), input.dtype()));
-    }
-    ExpertPass(device, Named(inputs), ids, ParseActivation(activation), layout)
-        .Backward(device.Input("the gradient of y", y_grad), pre_activation, Named(grads));
-    return grads;
+                          const Optional<Tensor>& counts, const Tensor& pre_activation,
+                          const Tensor& layout, const Tensor& y_grad, const std::string& activation,
+                          bool /*keep_pre_activation*/, bool portable, int wanted_grads) {
+    return Gradients({x, scores, up, down, biases...}, {ids, counts, pre_activation, layout},
+                     y_grad, activation, portable, wanted_grads);
   }
 };
+
+// The backward pass as an operator in its own right, which adds the two weights' gradients to
+// float32 sums, in place. Those exist only once the backward pass runs, so Python calls it then.
+Tensors AddGradients(const Tensors& inputs, const Tensor& ids, const Optional<Tensor>& counts,
+                     const Tensor& pre_activation, const Tensor& layout, const Tensor& y_grad,
+                     const Optional<Tensor>& up_sum, const Optional<Tensor>& down_sum,
+                     const std::string& activation, bool portable, int wanted_grads) {
+  const auto sum = [&](const Optional<Tensor>& given, const Tensor& weight) {
+    if (!given) return Tensor();
+    RequireShape("main_grad", given->shape(), weight.shape());
+    Require(given->dtype() == Widened(weight.dtype()) && given->place() == weight.place(),
+            "main_grad must be ", Widened(weight.dtype()), " and on its parameter's device");
+    return *given;
+  };
+  const ExpertInputs in = Named(inputs);
+  const Tensors sums{sum(up_sum, in.up_weight), sum(down_sum, in.down_weight)};
+  Tensors grads = Gradients(inputs, {ids, counts, pre_activation, layout}, y_grad, activation,
+                            portable, wanted_grads, sums);
+  grads.resize(std::size(kInputNames), Allocate({0}, in.x.dtype(), in.x.place()));
+  return grads;
+}
 
 using PlainExperts = Experts<>;
 using BiasedExperts = Experts<Tensor, Tensor>;
@@ -120,27 +150,35 @@ using BiasedExperts = Experts<Tensor, Tensor>;
   {"activation: std::string", "keep_pre_activation: bool", "portable: bool", "wanted_grads: int"}
 
 PD_BUILD_OP(paddle_moe_experts)
-    .Inputs({"X", "Scores", "Up", "Down", "Ids"})
+    .Inputs({"X", "Scores", "Up", "Down", "Ids", paddle::Optional("Counts")})
     .Attrs(MOE_ATTRIBUTES)
     .Outputs({"Y", "PreActivation", "Layout"})
     .MOE_SET_FUNCTIONS(PlainExperts, /*num_outputs=*/3);
 
 PD_BUILD_GRAD_OP(paddle_moe_experts)
-    .Inputs({"X", "Scores", "Up", "Down", "Ids", "PreActivation", "Layout", paddle::Grad("Y")})
+    .Inputs({"X", "Scores", "Up", "Down", "Ids", paddle::Optional("Counts"), "PreActivation",
+             "Layout", paddle::Grad("Y")})
     .Attrs(MOE_ATTRIBUTES)
     .Outputs({paddle::Grad("X"), paddle::Grad("Scores"), paddle::Grad("Up"), paddle::Grad("Down")})
     .SetKernelFn(PD_KERNEL(paddle_moe::PlainExperts::Backward));
 
 PD_BUILD_OP(paddle_moe_biased_experts)
-    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids"})
+    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids", paddle::Optional("Counts")})
     .Attrs(MOE_ATTRIBUTES)
     .Outputs({"Y", "PreActivation", "Layout"})
     .MOE_SET_FUNCTIONS(BiasedExperts, /*num_outputs=*/3);
 
 PD_BUILD_GRAD_OP(paddle_moe_biased_experts)
-    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids", "PreActivation", "Layout",
-             paddle::Grad("Y")})
+    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids", paddle::Optional("Counts"),
+             "PreActivation", "Layout", paddle::Grad("Y")})
     .Attrs(MOE_ATTRIBUTES)
     .Outputs({paddle::Grad("X"), paddle::Grad("Scores"), paddle::Grad("Up"), paddle::Grad("Down"),
               paddle::Grad("UpBias"), paddle::Grad("DownBias")})
     .SetKernelFn(PD_KERNEL(paddle_moe::BiasedExperts::Backward));
+
+PD_BUILD_OP(paddle_moe_backprop_experts)
+    .Inputs({paddle::Vec("Inputs"), "Ids", paddle::Optional("Counts"), "PreActivation", "Layout",
+             "YGrad", paddle::Optional("UpSum"), paddle::Optional("DownSum")})
+    .Attrs({"activation: std::string", "portable: bool", "wanted_grads: int"})
+    .Outputs({"XGrad", "ScoreGrads", "UpGrad", "DownGrad", "UpBiasGrad", "DownBiasGrad"})
+    .SetKernelFn(PD_KERNEL(paddle_moe::AddGradients));

@@ -10,6 +10,10 @@
 
 namespace paddle_moe {
 
+// Turns a pack of an operator's tensors into one of as many shapes or types.
+template <typename, typename Replacement>
+using Each = Replacement;
+
 inline thread_local std::string inference_error;
 
 template <auto infer, int kNumOutputs>
@@ -41,3 +45,9 @@ struct Deferring<infer, kNumOutputs> {
                                              num_outputs>::Infer)                           \
       .SetInferDtypeFn(paddle_moe::Deferring<PD_INFER_DTYPE(paddle_moe::Name::InferDtypes), \
                                              num_outputs>::Infer)
+
+// For a gradient operator that does not keep the inputs whose shapes its results have.
+#define MOE_SET_GRAD_FUNCTIONS(Name)                                      \
+  SetKernelFn(PD_KERNEL(paddle_moe::Name::Backward))                      \
+      .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::Name::InferGradShapes)) \
+      .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::Name::InferGradDtypes))

@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "bindings/inference.h"
+#include "bindings/peers.h"
 #include "kernels/cpu/blas.h"
+#include "kernels/gating.h"
 #include "kernels/gemm.h"
 
 PYBIND11_MODULE(_native, module) {
@@ -12,6 +14,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("built_for") = PADDLE_MOE_BUILT_FOR;
   module.attr("max_experts") = kMaxExperts;
   module.attr("max_width") = kMaxWidth;
+  module.attr("max_expert_groups") = kMaxExpertGroups;
+  module.def("bytes_sent", [] { return Peers::bytes_sent.load(); });
   module.def("load_blas", cpu::LoadBlas);
   module.def("take_inference_error", [] { return std::exchange(inference_error, ""); });
 #ifdef PADDLE_MOE_WITH_CUDA

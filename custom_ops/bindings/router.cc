@@ -1,150 +1,183 @@
-// The router operator: logits, softmax, top-k and the balance loss.
-#include "bindings/device.h"
+// The router operator: logits, scoring, top-k and the auxiliary losses. Like the experts, it is
+// registered with a bias and without.
 #include "bindings/inference.h"
-#include "kernels/gating.h"
-#include "kernels/gemm.h"
-#include "kernels/routing.h"
+#include "bindings/router_pass.h"
 
 namespace paddle_moe {
 namespace {
 
-enum Input { kX, kWeight };
+constexpr const char* kInputNames[] = {"x", "the router's weight", "the router's bias"};
 
-Gating GatingOf(const Device& device, const Tensor& x, const Tensor& weight, int top_k,
-                bool renormalize, float balance_weight) {
-  return {.dtype = device.LayerType(x.dtype()),
-          .num_tokens = static_cast<int32_t>(x.numel() / weight.dims()[0]),
-          .num_experts = static_cast<int32_t>(weight.dims()[1]),
-          .top_k = top_k,
-          .renormalize = renormalize,
-          .balance_weight = balance_weight};
-}
-
-Groups OneGroup(const Gating& gating) { return {nullptr, 1, gating.num_tokens}; }
-
-struct Router {
-  static Shapes InferShapes(const Shape& x, const Shape& weight, const Optional<Shape>& loss_scale,
-                            int top_k, bool /*renormalize*/, float /*balance_weight*/,
-                            bool /*portable*/, int /*wanted_grads*/) {
-    RequireRank("the router's weight", weight, 2);
-    RequireBetween("d_model", weight[0], 1, kMaxWidth);
-    RequireBetween("num_experts", weight[1], 1, kMaxExperts);
-    RequireBetween("top_k", top_k, 1, weight[1]);
-    RequireTokens(x, weight[0]);
-    if (loss_scale) RequireShape("the auxiliary loss scale", *loss_scale, {1});
-    const Shape slots = WithWidth(x, top_k);
-    RequireSlotCount("the routing of x", slots);
-    return {slots, slots, {}, {-1, -1}, {-1}};
-  }
-
-  static Dtypes InferDtypes(DataType x, DataType weight, const Optional<DataType>& loss_scale) {
-    RequireReals("x", x);
-    RequireDtypeOfX("the router's weight", weight, x);
-    Require(!loss_scale || *loss_scale == Widened(*loss_scale),
-            "the auxiliary loss scale must be float32 or float64");
-    return {DataType::INT64, Widened(x), Widened(x), Widened(x), DataType::INT32};
-  }
-
-  static Tensors Forward(const Tensor& x_in, const Tensor& weight_in,
-                         const Optional<Tensor>& loss_scale, int top_k, bool renormalize,
-                         float balance_weight, bool portable, int wanted_grads) {
-    const Device device("x", x_in, portable);
-    const Shape slots = InferShapes(x_in.shape(), weight_in.shape(), ShapeOf(loss_scale), top_k,
-                                    renormalize, balance_weight, portable, wanted_grads)[0];
-    const DataType wide = InferDtypes(x_in.dtype(), weight_in.dtype(), DtypeOf(loss_scale))[1];
-    const Tensor x = device.Input("x", x_in),
-                 weight = device.Input("the router's weight", weight_in);
-    device.Input("the auxiliary loss scale", loss_scale);
-    const Gating gating = GatingOf(device, x, weight, top_k, renormalize, balance_weight);
-    const int32_t d_model = weight.dims()[0];
-
-    Tensor logits = device.Empty({gating.num_tokens, gating.num_experts}, wide);
-    device.Launch(Project{.dtype = gating.dtype,
-                          .groups = OneGroup(gating),
-                          .input = {Data(x), d_model},
-                          .weights = {Data(weight), gating.num_experts},
-                          .output = Data(logits),
-                          .wide_output = true});
-
-    const Tensor ids = device.Empty(slots, DataType::INT64), scores = device.Empty(slots, wide);
-    const Tensor loss = device.Empty({}, wide);
-    device.Launch(
-        ChooseExperts{gating, Data(logits), Data<int64_t>(ids), Data(scores), Data(loss)});
-    const Tensor probabilities = gating.NeedsProbabilities() ? logits : device.Empty({0, 0}, wide);
-
-    const Tensor counts =
-        device.EmptyIf(gating.HasBalanceLoss(), {gating.num_experts}, DataType::INT32);
-    if (gating.HasBalanceLoss()) {
-      device.Launch(CountSlots{AsSlots(ids, gating.num_experts), AsIntegers(counts)});
-      device.Launch(BalanceLoss{gating, Data(probabilities), Data<int32_t>(counts), Data(loss)});
-    }
-    return {ids, scores, loss, probabilities, counts};
-  }
-
-  // Given a loss scale, the balance loss is back-propagated as though that were its gradient.
-  static Tensors Backward(const Tensor& x_in, const Tensor& weight_in,
-                          const Optional<Tensor>& loss_scale, const Tensor& ids,
-                          const Tensor& scores, const Tensor& probabilities, const Tensor& counts,
-                          const Tensor& score_grads, const Tensor& loss_grad, int top_k,
-                          bool renormalize, float balance_weight, bool portable, int wanted_grads) {
-    const Device device("x", x_in, portable);
-    const Tensor x = device.Input("x", x_in),
-                 weight = device.Input("the router's weight", weight_in);
-    const Tensor& loss_factor = loss_scale ? *loss_scale : loss_grad;
-    if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
-    if (Data(loss_factor)) device.Input("the gradient of the auxiliary loss", loss_factor);
-    const Gating gating = GatingOf(device, x, weight, top_k, renormalize, balance_weight);
-    const int32_t d_model = weight.dims()[0];
-
-    const Tensor logit_grads = device.Empty({gating.num_tokens, gating.num_experts}, x.dtype());
-    device.Launch(LogitGradient{.gating = gating,
-                                .probabilities = Data(probabilities),
-                                .counts = Data<int32_t>(counts),
-                                .ids = Data<int64_t>(ids),
-                                .scores = Data(scores),
-                                .score_grads = Data(score_grads),
-                                .loss_grad = AsReals(loss_factor),
-                                .logit_grads = Data(logit_grads)});
-    const Rows logit_grad_rows{Data(logit_grads), gating.num_experts};
-
-    const Tensor weight_grad =
-        device.EmptyIf(IsWanted(wanted_grads, kWeight), weight.shape(), x.dtype());
-    if (Data(weight_grad)) {
-      device.Launch(WeightGradient{.dtype = gating.dtype,
-                                   .groups = OneGroup(gating),
-                                   .tokens = {Data(x), d_model},
-                                   .rows = logit_grad_rows,
-                                   .output = Data(weight_grad)});
-    }
-    const Tensor x_grad = device.EmptyIf(IsWanted(wanted_grads, kX), x.shape(), x.dtype());
-    if (Data(x_grad)) {
-      device.Launch(Project{.dtype = gating.dtype,
-                            .groups = OneGroup(gating),
-                            .input = logit_grad_rows,
-                            .weights = {Data(weight), d_model, /*transposed=*/true},
-                            .output = Data(x_grad)});
-    }
-    return {x_grad, weight_grad};
-  }
+// The operator's attributes, in their order.
+struct Settings {
+  int top_k;
+  int scoring;
+  bool renormalize;
+  float scale;
+  int num_groups;
+  int top_groups;
+  float balance_weight;
+  bool balance_by_sequence;
+  float z_weight;
+  float jitter;
+  bool portable;
+  int wanted_grads;
 };
 
-std::vector<std::string> RouterAttributes() {
-  return {"top_k: int", "renormalize: bool", "balance_weight: float", "portable: bool",
-          "wanted_grads: int"};
+std::vector<std::string> Attributes() {
+  return {
+      "top_k: int",      "scoring: int",    "renormalize: bool",     "scale: float",
+      "num_groups: int", "top_groups: int", "balance_weight: float", "balance_by_sequence: bool",
+      "z_weight: float", "jitter: float",   "portable: bool",        "wanted_grads: int"};
 }
+
+// From x and the parameters, or from their gradients.
+RouterInputs Named(Tensors list) {
+  list.resize(std::size(kInputNames));
+  return {list[0], list[1], list[2]};
+}
+
+RouterPass PassOn(const Device& device, Tensors list, const Optional<Tensor>& seed,
+                  const Settings& settings) {
+  for (size_t i = 0; i < list.size(); ++i) list[i] = device.Input(kInputNames[i], list[i]);
+  const RouterInputs inputs = Named(list);
+  const Shape x = inputs.x.shape();
+  const int32_t num_tokens = NumElements(WithWidth(x, 1));
+  const bool has_sequences = settings.balance_by_sequence && x.size() > 1;
+  const Gating gating{.dtype = device.LayerType(inputs.x.dtype()),
+                      .num_tokens = num_tokens,
+                      .num_experts = static_cast<int32_t>(inputs.weight.dims()[1]),
+                      .top_k = settings.top_k,
+                      .scoring = static_cast<Scoring>(settings.scoring),
+                      .renormalize = settings.renormalize,
+                      .scale = settings.scale,
+                      .num_groups = settings.num_groups,
+                      .top_groups = settings.top_groups,
+                      .balance_weight = settings.balance_weight,
+                      .z_weight = settings.z_weight,
+                      .run_length = has_sequences ? int32_t(x[x.size() - 2]) : num_tokens};
+  return {device, inputs, gating, device.Input("the jitter's seed", seed), settings.jitter};
+}
+
+template <typename... Attribute>
+struct WithAttributes {
+  // `Bias` is nothing, or one tensor.
+  template <typename... Bias>
+  struct Router {
+    static Shapes InferShapes(const Shape& x, const Shape& weight, const Each<Bias, Shape>&... bias,
+                              const Optional<Shape>& loss_scale, const Optional<Shape>& /*seed*/,
+                              const Optional<Shape>& selection_bias, const Optional<Shape>& mask,
+                              const Optional<Shape>& tally, Attribute... attributes) {
+      const Settings settings{attributes...};
+      RequireRank("the router's weight", weight, 2);
+      const int64_t num_experts = weight[1];
+      RequireBetween("d_model", weight[0], 1, kMaxWidth);
+      RequireBetween("num_experts", num_experts, 1, kMaxExperts);
+      RequireBetween("num_groups", settings.num_groups, 1, kMaxExpertGroups);
+      Require(num_experts % settings.num_groups == 0, "num_groups must divide num_experts");
+      RequireBetween("top_k", settings.top_k, 1, num_experts);
+      RequireTokens(x, weight[0]);
+      (RequireShape("the router's bias", bias, {num_experts}), ...);
+      if (loss_scale) RequireShape("the auxiliary loss scale", *loss_scale, {1});
+      if (selection_bias) RequireShape("selection_bias", *selection_bias, {num_experts});
+      if (mask) RequireShape("mask", *mask, {x.begin(), x.end() - 1});
+      if (tally) RequireShape("the tally", *tally, {num_experts + kNumTallyFields});
+      const Shape slots = WithWidth(x, settings.top_k);
+      RequireSlotCount("the routing of x", slots);
+      return {slots, slots, {}, {-1, -1}, {-1}};
+    }
+
+    static Dtypes InferDtypes(DataType x, DataType weight, Each<Bias, DataType>... bias,
+                              const Optional<DataType>& loss_scale, const Optional<DataType>& seed,
+                              const Optional<DataType>& selection_bias,
+                              const Optional<DataType>& mask, const Optional<DataType>& tally) {
+      RequireReals("x", x);
+      RequireDtypeOfX("the router's weight", weight, x);
+      (RequireDtypeOfX("the router's bias", bias, x), ...);
+      Require(!loss_scale || *loss_scale == Widened(*loss_scale),
+              "the auxiliary loss scale must be float32 or float64");
+      RequireDtype("the jitter's seed", seed, DataType::INT64);
+      RequireDtype("selection_bias", selection_bias, DataType::FLOAT32);
+      RequireDtype("mask", mask, DataType::BOOL);
+      RequireDtype("the tally", tally, DataType::FLOAT64);
+      return {DataType::INT64, Widened(x), Widened(x), Widened(x), DataType::INT32};
+    }
+
+    // Adds to the tally, in place.
+    static Tensors Forward(const Tensor& x, const Tensor& weight, const Bias&... bias,
+                           const Optional<Tensor>& loss_scale, const Optional<Tensor>& seed,
+                           const Optional<Tensor>& selection_bias, const Optional<Tensor>& mask,
+                           const Optional<Tensor>& tally, Attribute... attributes) {
+      const Settings settings{attributes...};
+      const Device device("x", x, settings.portable);
+      InferShapes(x.shape(), weight.shape(), bias.shape()..., ShapeOf(loss_scale), ShapeOf(seed),
+                  ShapeOf(selection_bias), ShapeOf(mask), ShapeOf(tally), attributes...);
+      InferDtypes(x.dtype(), weight.dtype(), bias.dtype()..., DtypeOf(loss_scale), DtypeOf(seed),
+                  DtypeOf(selection_bias), DtypeOf(mask), DtypeOf(tally));
+      device.Input("the auxiliary loss scale", loss_scale);
+      const Tensor loss = device.Empty({}, Widened(x.dtype()));
+      const Decision decision =
+          PassOn(device, {x, weight, bias...}, seed, settings)
+              .Forward(device.Input("selection_bias", selection_bias), device.Input("mask", mask),
+                       device.Input("the tally", tally), loss);
+      return {decision.ids, decision.scores, loss, decision.logits, decision.counts};
+    }
+
+    // Given a loss scale, the auxiliary loss is back-propagated as though that were its gradient.
+    static Tensors Backward(const Tensor& x, const Tensor& weight, const Bias&... bias,
+                            const Optional<Tensor>& loss_scale, const Optional<Tensor>& seed,
+                            const Tensor& ids, const Tensor& scores, const Tensor& logits,
+                            const Tensor& counts, const Tensor& score_grads,
+                            const Tensor& loss_grad, Attribute... attributes) {
+      const Settings settings{attributes...};
+      const Device device("x", x, settings.portable);
+      const Tensor& loss_factor = loss_scale ? *loss_scale : loss_grad;
+      if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
+      if (Data(loss_factor)) device.Input("the gradient of the auxiliary loss", loss_factor);
+      const Tensors inputs{x, weight, bias...};
+      const Tensors grads = device.NewGradients(inputs, settings.wanted_grads);
+      PassOn(device, inputs, seed, settings)
+          .Backward({ids, scores, logits, counts}, score_grads, loss_factor, Named(grads));
+      return grads;
+    }
+  };
+};
+
+using Routers =
+    WithAttributes<int, int, bool, float, int, int, float, bool, float, float, bool, int>;
+using PlainRouter = Routers::Router<>;
+using BiasedRouter = Routers::Router<Tensor>;
 
 }  // namespace
 }  // namespace paddle_moe
 
+#define MOE_KEPT_INPUTS paddle::Optional("LossScale"), paddle::Optional("Seed")
+#define MOE_FORWARD_INPUTS                                                      \
+  MOE_KEPT_INPUTS, paddle::Optional("SelectionBias"), paddle::Optional("Mask"), \
+      paddle::Optional("Tally")
+#define MOE_BACKWARD_INPUTS \
+  MOE_KEPT_INPUTS, "Ids", "Scores", "Logits", "Counts", paddle::Grad("Scores"), paddle::Grad("Loss")
+
 PD_BUILD_OP(paddle_moe_router)
-    .Inputs({"X", "Weight", paddle::Optional("LossScale")})
-    .Attrs(paddle_moe::RouterAttributes())
-    .Outputs({"Ids", "Scores", "Loss", "Probabilities", "Counts"})
-    .MOE_SET_FUNCTIONS(Router, /*num_outputs=*/5);
+    .Inputs({"X", "Weight", MOE_FORWARD_INPUTS})
+    .Attrs(paddle_moe::Attributes())
+    .Outputs({"Ids", "Scores", "Loss", "Logits", "Counts"})
+    .MOE_SET_FUNCTIONS(PlainRouter, /*num_outputs=*/5);
 
 PD_BUILD_GRAD_OP(paddle_moe_router)
-    .Inputs({"X", "Weight", paddle::Optional("LossScale"), "Ids", "Scores", "Probabilities",
-             "Counts", paddle::Grad("Scores"), paddle::Grad("Loss")})
-    .Attrs(paddle_moe::RouterAttributes())
+    .Inputs({"X", "Weight", MOE_BACKWARD_INPUTS})
+    .Attrs(paddle_moe::Attributes())
     .Outputs({paddle::Grad("X"), paddle::Grad("Weight")})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Router::Backward));
+    .SetKernelFn(PD_KERNEL(paddle_moe::PlainRouter::Backward));
+
+PD_BUILD_OP(paddle_moe_biased_router)
+    .Inputs({"X", "Weight", "Bias", MOE_FORWARD_INPUTS})
+    .Attrs(paddle_moe::Attributes())
+    .Outputs({"Ids", "Scores", "Loss", "Logits", "Counts"})
+    .MOE_SET_FUNCTIONS(BiasedRouter, /*num_outputs=*/5);
+
+PD_BUILD_GRAD_OP(paddle_moe_biased_router)
+    .Inputs({"X", "Weight", "Bias", MOE_BACKWARD_INPUTS})
+    .Attrs(paddle_moe::Attributes())
+    .Outputs({paddle::Grad("X"), paddle::Grad("Weight"), paddle::Grad("Bias")})
+    .SetKernelFn(PD_KERNEL(paddle_moe::BiasedRouter::Backward));

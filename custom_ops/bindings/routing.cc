@@ -56,10 +56,8 @@ struct AssignPos {
                             .row_tokens = AsIntegers(positions)});
 
     // The result's length has to come to the host anyway, so the counts are checked for free.
-    const Tensor claimed = cum_count.copy_to(phi::CPUPlace(), /*blocking=*/true);
-    const Tensor found = offsets.copy_to(phi::CPUPlace(), /*blocking=*/true);
-    const Integers claimed_ends = AsIntegers(claimed);
-    const int32_t* ends = Data<int32_t>(found) + 1;
+    const Numbers claimed_ends = ReadIntegers(cum_count), found = ReadIntegers(offsets);
+    const int64_t* ends = found.data() + 1;
     for (int64_t e = 0; e < num_experts; ++e) {
       Require(claimed_ends[e] == ends[e], "cum_count[", e, "] is ", claimed_ends[e],
               " but x holds ", ends[e], " ids from 0 to ", e);

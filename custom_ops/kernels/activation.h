@@ -8,7 +8,7 @@
 
 namespace paddle_moe {
 
-enum class Curve { kSilu, kGelu, kRelu };
+enum class Curve { kSilu, kGelu, kRelu, kClampedSilu };
 
 struct Activation {
   Curve curve;
@@ -44,7 +44,15 @@ MOE_HOST_DEVICE Real Reciprocal(Real x) {
 #endif
 }
 
-struct Silu {
+// A curve's call gives its value and slope. `Up` does the same for the half that a gate multiplies.
+struct PlainUp {
+  template <typename Real>
+  MOE_HOST_DEVICE static Point<Real> Up(Real x) {
+    return {x, 1};
+  }
+};
+
+struct Silu : PlainUp {
   template <typename Real>
   MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
     const Real sigmoid = Reciprocal(1 + Exp(-x));
@@ -55,7 +63,7 @@ struct Silu {
 
 constexpr double kInverseSqrt2Pi = 0.39894228040143268;
 
-struct Gelu {
+struct Gelu : PlainUp {
   template <typename Real>
   MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
     constexpr Real kInverseSqrt2 = 0.70710678118654752;
@@ -78,7 +86,7 @@ struct Gelu {
 
 // For 16-bit results, in little over half the instructions: a logistic curve fitted to
 // within 3.1e-5 of the normal distribution, which is an eighth of float16's rounding.
-struct CoarseGelu {
+struct CoarseGelu : PlainUp {
   MOE_HOST_DEVICE Point<float> operator()(float x) const {
     const float square = x * x, capped = fminf(square, 36);
     const float logit = x * (1.5952552f + capped * (0.07385109f + capped * -0.00068234907f));
@@ -87,11 +95,29 @@ struct CoarseGelu {
   }
 };
 
-struct Relu {
+struct Relu : PlainUp {
   template <typename Real>
   MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
     const Real slope = x > 0;
     return {x * slope, slope};  // A product, unlike max, lets NaN and -inf through.
+  }
+};
+
+// GPT-OSS's: a steeper sigmoid, both halves clamped, and 1 added to the up half.
+struct ClampedSilu {
+  static constexpr double kSteepness = 1.702, kLimit = 7;
+
+  template <typename Real>
+  MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
+    const bool clamped = x > Real{kLimit};
+    const Point<Real> point = Silu{}(Real{kSteepness} * (clamped ? Real{kLimit} : x));
+    return {point.value * Real{1 / kSteepness}, clamped ? 0 : point.slope};
+  }
+
+  template <typename Real>
+  MOE_HOST_DEVICE static Point<Real> Up(Real x) {
+    const bool clamped = std::abs(x) > Real{kLimit};
+    return {1 + (clamped ? std::copysign(Real{kLimit}, x) : x), Real(!clamped)};
   }
 };
 
@@ -105,6 +131,7 @@ MOE_HOST_DEVICE void WithCurve(Curve curve, Body body) {
     case Curve::kSilu: return body(Silu{});
     case Curve::kGelu: return body(std::conditional_t<sizeof(Element) == 2, CoarseGelu, Gelu>{});
     case Curve::kRelu: return body(Relu{});
+    case Curve::kClampedSilu: return body(ClampedSilu{});
   }
 }
 

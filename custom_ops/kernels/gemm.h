@@ -64,6 +64,7 @@ struct WeightGradient {
   Rows rows;  // Takes no index.
   void* output;
   bool transposed = false;
+  bool adds = false;  // To what the output holds, which is then wide.
 };
 
 void Run(const Project&, Cpu);

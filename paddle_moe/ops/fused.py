@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
 from ..checks import require_tensors
-from ..compat import autocast_dtype, dtype_name, same_in_every_mode
+from ..compat import dtype_name, in_backward, same_in_every_mode
 from .library import native, run_op
-
-_CAST_BY_AMP = ("float32", "float16", "bfloat16")
+from .main_grad import ExpertsIntoMainGrad, has_main_grad
+from .precision import autocast, compute_dtype, widened
 
 
 class Routing(NamedTuple):
     """A router's decision.
 
     Attributes:
-        ids: `[..., top_k]` int64, best first.
+        ids: `[..., top_k]` int64, best first; -1 for padding and where a capacity dropped the slot.
         scores: `[..., top_k]` float32, or float64 in a float64 layer.
-        aux_loss: The weighted balance loss, a scalar of the scores' type.
+        aux_loss: The sum of the weighted auxiliary losses, a scalar of the scores' type.
     """
 
     ids: Tensor
@@ -32,32 +32,34 @@ class Routing(NamedTuple):
 @same_in_every_mode
 def route(
     x: Tensor,
-    weight: Tensor,
-    loss_scale: Tensor | None,
+    parameters: list[Tensor],
+    settings: list[Any],
     *,
-    scale_is_assumed: bool,
-    detach_loss: bool,
-    top_k: int,
-    renormalize: bool,
-    balance_weight: float,
-    portable: bool,
+    loss_scale: Tensor | None = None,
+    detach_loss: bool = False,
+    selection_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    tally: Tensor | None = None,
 ) -> Routing:
-    """Return ids, scores and the weighted balance loss.
+    """Route `x`, given the weight and then any bias. `settings` end with the jitter and `portable`.
 
     Given `loss_scale`, the backward pass takes that for the gradient of the loss.
     """
     require_tensors(x=x)
-    if scale_is_assumed and paddle.is_grad_enabled() and _compute_dtype(x) == "float16":
-        raise RuntimeError(
-            "float16 training scales the loss, and the balance loss must be scaled alike: call "
-            "paddle_moe.set_aux_loss_scale(model, scale) before each step, or call the layer with "
-            "return_aux=True and add that loss to yours"
-        )
-    wanted = _wanted_grads([x], [weight])
+    wanted = _wanted_grads([x], parameters)
+    # From the device's generator, which `recompute` rewinds.
+    seed = paddle.randint(0, 2**31 - 1, [1]) if settings[-2] else None
+    if tally is not None and in_backward():  # `recompute` is repeating a call that was counted.
+        tally = None
+    if mask is not None:
+        require_tensors(mask=mask)
+        mask = mask if dtype_name(mask) == "bool" else mask.detach().astype("bool")
+    if loss_scale is not None:
+        loss_scale = widened(loss_scale, x)
     ids, scores, loss, *_ = run_op(
-        "paddle_moe_router",
-        [*_autocast([x, weight]), None if loss_scale is None else _widened(loss_scale, x)],
-        [top_k, renormalize, balance_weight, portable, wanted],
+        "paddle_moe_router" if len(parameters) == 1 else "paddle_moe_biased_router",
+        [*autocast([x, *parameters]), loss_scale, seed, selection_bias, mask, tally],
+        [*settings, wanted],
     )
     ids.stop_gradient = True
     if detach_loss:
@@ -72,50 +74,34 @@ def run_experts(
     scores: Tensor,
     parameters: list[Tensor],
     *,
+    counts: Tensor | None = None,
     activation: str,
     training: bool,
     portable: bool,
 ) -> Tensor:
-    """Return the sum of score * expert(x), given the up and down weights and then any biases."""
+    """Return the sum of score * expert(x), given the up and down weights and then any biases.
+
+    `counts`, on the host, are each expert's slots. They spare the memory for unused ones.
+    """
     require_tensors(x=x, ids=ids, scores=scores)
     wanted = _wanted_grads([x, scores], parameters)
-    keep_pre_activation = training and wanted != 0 and paddle.is_grad_enabled()
-    x, *parameters = _autocast([x, *parameters])
-    return run_op(
-        "paddle_moe_experts" if len(parameters) == 2 else "paddle_moe_biased_experts",
-        [x, _widened(scores, x), *parameters, ids],
-        [activation, keep_pre_activation, portable, wanted],
-    )[0]
+    records = wanted != 0 and paddle.is_grad_enabled()
+    x, *parameters = autocast([x, *parameters])
+    name = "paddle_moe_experts" if len(parameters) == 2 else "paddle_moe_biased_experts"
+    inputs = [x, widened(scores, x), *parameters]
+    attributes = [activation, training and records, portable, wanted]
+    if records and has_main_grad(parameters[:2]):
+        return ExpertsIntoMainGrad.apply(name, attributes, ids, counts, *inputs)
+    return run_op(name, [*inputs, ids, counts], attributes)[0]
 
 
 def gemm_path(x: Tensor, d_hidden: int, *, portable: bool) -> str:
     """Name the kernels that multiply `x` by the experts' weights."""
     if not x.place.is_gpu_place():
         return "blas"
-    is_16_bit = _compute_dtype(x) in ("float16", "bfloat16")
+    is_16_bit = compute_dtype(x) in ("float16", "bfloat16")
     wgmma = native.uses_wgmma(x.place.gpu_device_id(), is_16_bit, x.shape[-1], d_hidden)
     return "wgmma" if wgmma and not portable else "portable"
-
-
-def _compute_dtype(x: Tensor) -> str:
-    name = dtype_name(x)
-    return (autocast_dtype() or name) if name in _CAST_BY_AMP else name
-
-
-def _widened(factors: Tensor, x: Tensor) -> Tensor:
-    if factors.dtype == paddle.float32 and x.dtype != paddle.float64:
-        return factors
-    given, wide = dtype_name(factors), "float64" if dtype_name(x) == "float64" else "float32"
-    return factors.astype(wide) if given != wide and "float" in given else factors
-
-
-def _autocast(tensors: list[Tensor]) -> list[Tensor]:
-    # Paddle does not cast the inputs of custom operators.
-    if autocast_dtype() is None:
-        return tensors
-    return [
-        t if dtype_name(t) == _compute_dtype(t) else t.astype(_compute_dtype(t)) for t in tensors
-    ]
 
 
 def _wanted_grads(activations: Sequence[Tensor], parameters: Sequence[Tensor]) -> int:

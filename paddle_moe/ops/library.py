@@ -41,10 +41,16 @@ def run_op(name: str, inputs: list[Any], attributes: Sequence[Any]) -> list[padd
     if paddle.in_dynamic_mode():
         # Paddle records a custom operator for the backward pass even under `no_grad`.
         if not paddle.is_grad_enabled():
-            inputs = [t if t is None or t.stop_gradient else t.detach() for t in inputs]
+            inputs = [_detached(value) for value in inputs]
         return call_op(name, inputs, attributes)
     native.take_inference_error()  # One may be left from a program that failed while running.
     outputs = call_op(name, inputs, attributes)
     if error := native.take_inference_error():
         raise ValueError(error)
     return outputs
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_detached(tensor) for tensor in value]
+    return value if value is None or value.stop_gradient else value.detach()

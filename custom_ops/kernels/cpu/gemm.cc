@@ -66,7 +66,7 @@ void Activate(const ProjectAndActivate& task, Function curve) {
     for (int32_t i = 0; i < chunk.rows.rows; ++i, pre += width, out += n) {
       for (int32_t j = 0; j < n; ++j) out[j] = curve(pre[j]).value;
       if (!task.activation.gated) continue;
-      for (int32_t j = 0; j < n; ++j) out[j] *= pre[n + j];
+      for (int32_t j = 0; j < n; ++j) out[j] *= curve.Up(pre[n + j]).value;
     }
   });
 }
@@ -83,11 +83,11 @@ void BackpropRow(const BackpropActivation& task, Function curve, int32_t row, co
     Real part = 0;
     for (int32_t j = first; j < std::min(n, first + kScorePartWidth); ++j) {
       const auto [value, slope] = curve(pre[j]);
-      const Real up = task.activation.gated ? pre[n + j] : 1;
+      const auto [up, up_slope] = task.activation.gated ? curve.Up(pre[n + j]) : Point<Real>{1, 1};
       part += grads[j] * value * up;
       scored[j] = score * value * up;
       pre_grads[j] = score * grads[j] * up * slope;
-      if (task.activation.gated) pre_grads[n + j] = score * grads[j] * value;
+      if (task.activation.gated) pre_grads[n + j] = score * grads[j] * up_slope * value;
     }
     *parts++ = part;
   }
@@ -108,7 +108,7 @@ void Backprop(const BackpropActivation& task, Function curve) {
 template <typename Real>
 void SumOuterProducts(const WeightGradient& task) {
   const int64_t size = int64_t{task.tokens.width} * task.rows.width;
-  for (int32_t group = 0; group < task.groups.count; ++group) {
+  for (int32_t group = 0; group < task.groups.count && !task.adds; ++group) {
     const bool empty = task.groups.Begin(group) == task.groups.End(group);
     if (empty) std::fill_n(RowOf<Real>(task.output, group, size), size, Real{0});
   }
@@ -117,7 +117,7 @@ void SumOuterProducts(const WeightGradient& task) {
     Matrix<Real> right{RowOf<Real>(task.rows, chunk.first_row), left.rows, task.rows.width};
     if (task.transposed) std::swap(left, right);
     cpu::Multiply(left.Transposed(), right, RowOf<Real>(task.output, chunk.group, size),
-                  /*accumulate=*/chunk.first_row > task.groups.Begin(chunk.group));
+                  /*accumulate=*/task.adds || chunk.first_row > task.groups.Begin(chunk.group));
   });
 }
 

@@ -44,6 +44,25 @@ struct StoreEpilogue {
   }
 };
 
+// Adds the product to what a float32 matrix holds.
+struct AddEpilogue {
+  using Value = float;
+  static constexpr int kParts = 1;
+
+  Matrix<float> output;
+
+  template <typename Site>
+  __device__ __forceinline__ Pack<float> Fetch(const Site& site) const {
+    return site.Load(output.At(site.row, site.column));
+  }
+
+  template <typename Site>
+  __device__ __forceinline__ void Finish(const Site& site, const Pack<float>& held,
+                                         const Pack<float> (&products)[1]) const {
+    site.Store(output.At(site.row, site.column), Add(products[0], held));
+  }
+};
+
 template <typename T>
 struct BiasEpilogue {
   using Value = T;
@@ -113,7 +132,8 @@ struct ActivateEpilogue {
     WithCurve<T>(curve, [&](auto function) {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
-        out.at[i] = function(pre[0].at[i]).value * (kGated ? pre[kParts - 1].at[i] : 1);
+        const float factor = kGated ? function.Up(pre[kParts - 1].at[i]).value : 1;
+        out.at[i] = function(pre[0].at[i]).value * factor;
       }
     });
     site.Store(activated.At(site.row, site.column), Round<T>(out));
@@ -173,11 +193,12 @@ struct BackpropEpilogue {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
         const Point<float> point = function(gate.at[i]);
-        const float factor = kGated ? up.at[i] : 1, activated = point.value * factor;
+        const Point<float> factor = kGated ? function.Up(up.at[i]) : Point<float>{1, 1};
+        const float activated = point.value * factor.value;
         const float grad = inputs.score * grads.at[i];
         score_grad += grads.at[i] * activated;
-        gate_values.at[i] = grad * factor * point.slope;
-        up_values.at[i] = grad * point.value;
+        gate_values.at[i] = grad * factor.value * point.slope;
+        up_values.at[i] = grad * factor.slope * point.value;
         scored_values.at[i] = inputs.score * activated;
       }
       gate_grads = Round<T>(gate_values);

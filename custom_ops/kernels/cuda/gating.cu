@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/launch.cuh"
-#include "kernels/gating.h"
+#include "kernels/token_gating.h"
 
 namespace paddle_moe::cuda {
 namespace {
@@ -74,111 +74,109 @@ class Ranking {
   Choice last_{UINT32_MAX, -1};
 };
 
-__global__ void Choose(ChooseExperts task) {
-  AwaitEarlierKernels();
-  const Gating& gating = task.gating;
-  const int64_t token = ThreadIndex() / kWarpSize;
-  if (ThreadIndex() == 0) *static_cast<float*>(task.loss) = 0;
-  if (token >= gating.num_tokens) return;
-  float* logits = static_cast<float*>(task.logits) + token * gating.num_experts;
-  float* scores = static_cast<float*>(task.scores) + token * gating.top_k;
+struct Warp {
+  using Real = float;
+  using Total = float;
+  static constexpr int kSize = kWarpSize;
 
-  // Choice k belongs to lane k % 32, which parks its logit among the scores.
-  Ranking ranking(logits, gating.num_experts);
-  float largest = 0;
-  for (int first = 0; first < gating.top_k; first += kWarpSize) {
-    Choice mine{};
-    for (int k = first; k < min(gating.top_k, first + kWarpSize); ++k) {
-      const Choice choice = ranking.Next();
-      if (k == 0) largest = LogitOf(choice.key);
-      if (k == first + Lane()) mine = choice;
+  __device__ static int Lane() { return cuda::Lane(); }
+  __device__ static void Sync() { __syncwarp(); }
+  __device__ static float Sum(float value) { return LaneSum(value); }
+  __device__ static float Max(float value) { return LogitOf(LaneMax(KeyOf(value))); }
+
+  template <typename Take>
+  __device__ static void Rank(const float* keys, int32_t size, int32_t count, Take take) {
+    Ranking ranking(keys, size);
+    for (int first = 0; first < count; first += kWarpSize) {
+      int32_t mine = 0;
+      for (int k = first; k < min(count, first + kWarpSize); ++k) {
+        const int32_t expert = ranking.Next().expert;
+        if (k == first + Lane()) mine = expert;
+      }
+      if (first + Lane() < count) take(first + Lane(), mine);
     }
-    if (first + Lane() >= gating.top_k) break;
-    task.ids[token * gating.top_k + first + Lane()] = mine.expert;
-    scores[first + Lane()] = LogitOf(mine.key);
   }
+};
 
-  const auto sum_of_exponentials = [&](const float* values, int size) {
-    float sum = 0;
-    for (int i = Lane(); i < size; i += kWarpSize) sum += expf(values[i] - largest);
-    return LaneSum(sum);
-  };
-  const auto softmax = [&](float* values, int size, float sum) {
-    for (int i = Lane(); i < size; i += kWarpSize) values[i] = expf(values[i] - largest) / sum;
-  };
-  float sum = 0;
-  if (gating.NeedsProbabilities()) {
-    sum = sum_of_exponentials(logits, gating.num_experts);
-    softmax(logits, gating.num_experts, sum);
-  }
-  if (gating.renormalize) sum = sum_of_exponentials(scores, gating.top_k);
-  softmax(scores, gating.top_k, sum);
-}
+using Token = TokenGating<Warp>;
 
-__device__ float DotCounts(const float* probabilities, const int32_t* counts, int32_t size) {
-  float sum = 0;
-  for (int e = Lane(); e < size; e += kWarpSize) sum += probabilities[e] * counts[e];
-  return LaneSum(sum);
-}
+__device__ int64_t TokenIndex() { return ThreadIndex() / kWarpSize; }
 
-__global__ void TokenLosses(BalanceLoss task, float* losses) {
+template <typename T>
+__global__ void Choose(const __grid_constant__ ChooseExperts task) {
   AwaitEarlierKernels();
-  const int32_t num_experts = task.gating.num_experts;
-  const int64_t token = ThreadIndex() / kWarpSize;
-  if (token >= task.gating.num_tokens) return;
-  const float* p = static_cast<const float*>(task.probabilities) + token * num_experts;
-  const float loss = DotCounts(p, task.counts, num_experts);
-  if (Lane() == 0) losses[token] = loss;
+  if (ThreadIndex() == 0) *static_cast<float*>(task.loss) = 0;
+  if (task.counts) {
+    const int64_t threads = int64_t{gridDim.x} * blockDim.x;
+    for (int64_t i = ThreadIndex(); i < task.gating.NumCounts(); i += threads) task.counts[i] = 0;
+  }
+  if (TokenIndex() < task.gating.num_tokens) Token(task.gating, TokenIndex()).Choose<T>(task);
 }
 
-constexpr int kSumThreads = kWarpSize * kWarpSize;
+// One block counts one window of experts in one chunk of one run. Only whole numbers are added, so
+// their order does not matter.
+constexpr int kCountThreads = 256, kChunkSlots = 8 * kCountThreads, kWindowSize = 4096;
+
+__global__ void __launch_bounds__(kCountThreads) CountChoices(ReviewChoices task, int run_chunks) {
+  __shared__ int32_t counts[kWindowSize];
+  const Gating& gating = task.gating;
+  const int first = blockIdx.y * kWindowSize, size = min(kWindowSize, gating.num_experts - first);
+  for (int e = threadIdx.x; e < size; e += kCountThreads) counts[e] = 0;
+  __syncthreads();
+  AwaitEarlierKernels();
+
+  const int64_t run = blockIdx.x / run_chunks, run_slots = gating.run_length * gating.top_k;
+#pragma unroll
+  for (int i = 0; i < kChunkSlots; i += kCountThreads) {
+    const int64_t slot = int64_t{blockIdx.x % run_chunks} * kChunkSlots + i + threadIdx.x;
+    const int64_t e = slot < run_slots ? task.ids[run * run_slots + slot] - first : -1;
+    if (e >= 0 && e < size) atomicAdd(&counts[e], 1);
+  }
+  __syncthreads();
+  for (int e = threadIdx.x; e < size; e += kCountThreads) {
+    if (counts[e] == 0) continue;
+    atomicAdd(&task.counts[run * gating.num_experts + first + e], counts[e]);
+    if (task.tally) atomicAdd(&task.tally[first + e], counts[e]);
+  }
+}
+
+constexpr int kSumWarps = 32, kSumThreads = kSumWarps * kWarpSize;
+
+// The sum of one value from each of the block's warps, in every lane of the first.
+template <typename Value>
+__device__ Value SumOverWarps(Value value) {
+  __shared__ Value values[kSumWarps];
+  __syncthreads();
+  if (Lane() == 0) values[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return LaneSum(values[Lane()]);
+}
 
 __global__ void __launch_bounds__(kSumThreads)
-    SumLosses(const float* losses, int32_t size, double factor, float* total) {
-  __shared__ double warp_sums[kWarpSize];
+    ReviewTokens(const __grid_constant__ ReviewChoices task, Token::Terms* block_terms) {
   AwaitEarlierKernels();
-  double sum = 0;
-#pragma unroll 8
-  for (int64_t i = threadIdx.x; i < size; i += kSumThreads) sum += losses[i];
-  sum = LaneSum(sum);
-  if (Lane() == 0) warp_sums[threadIdx.x / kWarpSize] = sum;
-  __syncthreads();
-  sum = LaneSum(warp_sums[Lane()]);
-  if (threadIdx.x == 0) *total = factor * sum;
+  Token::Terms terms;
+  if (TokenIndex() < task.gating.num_tokens) terms = Token(task.gating, TokenIndex()).Review(task);
+  terms = {SumOverWarps(terms.real), SumOverWarps(terms.loss), SumOverWarps(terms.entropy)};
+  if (threadIdx.x == 0) block_terms[blockIdx.x] = terms;
+}
+
+__global__ void __launch_bounds__(kSumThreads)
+    SumTerms(ReviewChoices task, const Token::Terms* terms, int32_t size) {
+  AwaitEarlierKernels();
+  double tokens = 0, loss = 0, entropy = 0;
+  for (int i = threadIdx.x; i < size; i += kSumThreads) {
+    tokens += terms[i].real, loss += terms[i].loss, entropy += terms[i].entropy;
+  }
+  const auto total = [](double sum) { return SumOverWarps(LaneSum(sum)); };
+  tokens = total(tokens), loss = total(loss), entropy = total(entropy);
+  if (threadIdx.x == 0) RecordTotals<float>(task, tokens, loss, entropy);
 }
 
 template <typename T>
-__global__ void Backprop(LogitGradient task, float balance_factor) {
+__global__ void Backprop(const __grid_constant__ LogitGradient task) {
   AwaitEarlierKernels();
-  const Gating& gating = task.gating;
-  const int32_t num_experts = gating.num_experts;
-  const int64_t token = ThreadIndex() / kWarpSize, first_slot = token * gating.top_k;
-  if (token >= gating.num_tokens) return;
-  const int32_t top_k = task.score_grads ? gating.top_k : 0;
-  const float* p = static_cast<const float*>(task.probabilities) + token * num_experts;
-  const float* scores = static_cast<const float*>(task.scores) + first_slot;
-  const float* score_grads = static_cast<const float*>(task.score_grads) + first_slot;
-  T* grads = static_cast<T*>(task.logit_grads) + token * num_experts;
-
-  const float balance = task.loss_grad.data ? float(task.loss_grad[0]) * balance_factor : 0;
-  const bool balances = gating.HasBalanceLoss() && balance != 0;
-  const float mean_count = balances ? DotCounts(p, task.counts, num_experts) : 0;
-  float mean_grad = 0;
-  for (int k = Lane(); k < top_k; k += kWarpSize) mean_grad += scores[k] * score_grads[k];
-  mean_grad = LaneSum(mean_grad);
-
-  // What every logit gets; a chosen one is then overwritten with its own share added.
-  const auto common = [&](int64_t e) {
-    const float grad = balances ? balance * p[e] * (task.counts[e] - mean_count) : 0;
-    return gating.renormalize ? grad : grad - p[e] * mean_grad;
-  };
-  for (int e = Lane(); e < num_experts; e += kWarpSize) grads[e] = T(common(e));
-  __syncwarp();
-  const float baseline = gating.renormalize ? mean_grad : 0;
-  for (int k = Lane(); k < top_k; k += kWarpSize) {
-    const int64_t e = task.ids[first_slot + k];
-    grads[e] = T(common(e) + scores[k] * (score_grads[k] - baseline));
-  }
+  if (TokenIndex() < task.gating.num_tokens) Token(task.gating, TokenIndex()).Backprop<T>(task);
 }
 
 }  // namespace
@@ -189,22 +187,28 @@ namespace paddle_moe {
 using namespace cuda;
 
 void Run(const ChooseExperts& task, const Gpu& gpu) {
-  Launch(Choose, Cover(std::max(1, task.gating.num_tokens), kWarpSize), gpu, task);
+  const Grid grid = Cover(std::max(1, task.gating.num_tokens), kWarpSize);
+  WithElement(task.gating.dtype,
+              [&](auto element) { Launch(Choose<decltype(element)>, grid, gpu, task); });
 }
 
-void Run(const BalanceLoss& task, const Gpu& gpu) {
-  const int32_t size = task.gating.num_tokens;
-  float* losses = gpu.Scratch<float>(size);
-  Launch(TokenLosses, Cover(size, kWarpSize), gpu, task, losses);
-  Launch(SumLosses, {dim3(1), kSumThreads}, gpu, losses, size, task.gating.BalanceFactor(),
-         static_cast<float*>(task.loss));
+void Run(const ReviewChoices& task, const Gpu& gpu) {
+  const Gating& gating = task.gating;
+  if (gating.num_tokens == 0) return;
+  const int run_chunks = CeilDiv(gating.run_length * gating.top_k, kChunkSlots);
+  const dim3 chunks(gating.NumRuns() * run_chunks, CeilDiv(gating.num_experts, kWindowSize));
+  Launch(CountChoices, {chunks, kCountThreads}, gpu, task, run_chunks);
+
+  const int32_t blocks = CeilDiv(gating.num_tokens, kSumWarps);
+  auto* terms = gpu.Scratch<Token::Terms>(blocks);
+  Launch(ReviewTokens, {dim3(blocks), kSumThreads}, gpu, task, terms);
+  Launch(SumTerms, {dim3(1), kSumThreads}, gpu, task, terms, blocks);
 }
 
 void Run(const LogitGradient& task, const Gpu& gpu) {
-  WithElement(task.gating.dtype, [&](auto element) {
-    Launch(Backprop<decltype(element)>, Cover(task.gating.num_tokens, kWarpSize), gpu, task,
-           task.gating.BalanceFactor());
-  });
+  const Grid grid = Cover(task.gating.num_tokens, kWarpSize);
+  WithElement(task.gating.dtype,
+              [&](auto element) { Launch(Backprop<decltype(element)>, grid, gpu, task); });
 }
 
 }  // namespace paddle_moe

@@ -49,7 +49,7 @@ __global__ void SumSplits(const float* splits, int num_splits, int64_t size, T* 
 // How many runs to cut one group into, so that its few output tiles still fill the GPU.
 int NumSplits(const WeightGradient& task) {
   constexpr int kTileSize = 128, kShortestRun = 256;
-  if (task.groups.offsets || task.groups.count > 1 || task.transposed) return 1;
+  if (task.groups.offsets || task.groups.count > 1 || task.transposed || task.adds) return 1;
   const int tiles = CeilDiv(task.tokens.width, kTileSize) * CeilDiv(task.rows.width, kTileSize);
   return std::max(1, std::min(NumMultiprocessors() / tiles, task.groups.max_rows / kShortestRun));
 }
@@ -72,6 +72,7 @@ void Run(const BackpropActivation& task, const Gpu& gpu) {
 }
 
 void Run(const WeightGradient& task, const Gpu& gpu) {
+  if (task.groups.max_rows == 0 && task.adds) return;
   const int64_t size = int64_t{task.tokens.width} * task.rows.width;
   const int num_splits = NumSplits(task);
   WithElement(task.dtype, [&](auto element) {

@@ -50,17 +50,23 @@ struct GemmTasks {
   }
 
   static void Run(const WeightGradient& task, const Gpu& gpu) {
-    task.transposed ? Sum<true, T>(task, gpu) : Sum<false, T>(task, gpu);
+    if (task.adds) {
+      task.transposed ? Sum<true, AddEpilogue>(task, gpu) : Sum<false, AddEpilogue>(task, gpu);
+    } else {
+      using Store = StoreEpilogue<T>;
+      task.transposed ? Sum<true, Store>(task, gpu) : Sum<false, Store>(task, gpu);
+    }
   }
 
-  static void Run(const WideWeightGradient& task, const Gpu& gpu) { Sum<false, float>(task, gpu); }
+  static void Run(const WideWeightGradient& task, const Gpu& gpu) {
+    Sum<false, StoreEpilogue<float>>(task, gpu);
+  }
 
  private:
-  template <bool kTransposed, typename Output>
+  template <bool kTransposed, typename Epilogue>
   static void Sum(const WeightGradient& task, const Gpu& gpu) {
-    const StoreEpilogue<Output> store{
-        {task.output, kTransposed ? task.tokens.width : task.rows.width}};
-    Family::template Sum<T, kTransposed>(task.groups, task.tokens, task.rows, store, gpu);
+    const Epilogue epilogue{{task.output, kTransposed ? task.tokens.width : task.rows.width}};
+    Family::template Sum<T, kTransposed>(task.groups, task.tokens, task.rows, epilogue, gpu);
   }
 };
 

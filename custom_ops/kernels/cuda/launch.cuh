@@ -84,6 +84,18 @@ __device__ __forceinline__ int64_t ThreadIndex() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
+template <typename Task>
+__global__ void ForEachItem(Task task) {
+  AwaitEarlierKernels();
+  if (ThreadIndex() < task.size) task(ThreadIndex());
+}
+
+// For a task that is a function of one index.
+template <typename Task>
+void RunItems(const Task& task, const Gpu& gpu) {
+  Launch(ForEachItem<Task>, Cover(task.size), gpu, task);
+}
+
 __device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 
 // The sum over each run of `kLanes` lanes, in every one of them. The whole warp must call it.

@@ -171,12 +171,6 @@ __global__ void __launch_bounds__(kThreads) RankChunks(Task task, Counts counts)
   }
 }
 
-template <typename Task>
-__global__ void ForEachItem(Task task) {
-  AwaitEarlierKernels();
-  if (ThreadIndex() < task.size) task(ThreadIndex());
-}
-
 // Calls `body` with the slots of one thread, and the grid. Short chunks finish sooner; long ones
 // keep the table of counts small.
 template <typename Body>
@@ -211,11 +205,6 @@ void Rank(const Task& task, const Gpu& gpu) {
     }
     Launch(RankChunks<decltype(items)::value, Task>, grid, gpu, task, counts);
   });
-}
-
-template <typename Task>
-void RunItems(const Task& task, const Gpu& gpu) {
-  Launch(ForEachItem<Task>, Cover(task.size), gpu, task);
 }
 
 }  // namespace

@@ -164,16 +164,22 @@ class StagedDrain {
   int32_t group_ = 0, row_ = 0, rows_ = 0, column_ = 0, columns_ = 0;
 };
 
-// For float32 results, which are few: they go straight from the registers.
+// For float32 results, which go straight from the registers. L2 does the adding for a running sum,
+// so nothing waits for a read; each element gets one addend, so there is no order to vary.
+template <typename Epilogue, bool kTransposed>
 class DirectDrain {
+  static constexpr bool kAdds = std::is_same_v<Epilogue, AddEpilogue>;
+  static_assert(kAdds || !kTransposed);
+
  public:
-  static constexpr int kTileColumns = kStripeColumns;
+  // What is only stored is the router's, and narrow.
+  static constexpr int kTileColumns = (kAdds ? 2 : 1) * kStripeColumns;
   static constexpr int kRounds = 1;
   struct Inputs {};
 
-  MOE_INLINE DirectDrain(const StoreEpilogue<float>& epilogue, const Destination& destination,
+  MOE_INLINE DirectDrain(const Epilogue& epilogue, const Destination& destination,
                          uint32_t /*staging*/, int warp)
-      : epilogue_(epilogue), destination_(destination), warp_(warp) {}
+      : output_(epilogue.output), destination_(destination), warp_(warp) {}
 
   MOE_INLINE bool IsBusy() const { return false; }
   MOE_INLINE Inputs FetchNext() const { return {}; }
@@ -181,20 +187,26 @@ class DirectDrain {
   MOE_INLINE void Keep(Inputs) {}
 
   MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
-    const int first_row = tile.group * destination_.rows_per_group + tile.row;
+    const int group_row = tile.group * destination_.rows_per_group;
 #pragma unroll
     for (int i = 0; i < kTileColumns / 4; ++i) {
-      const int row = warp_ * kWarpRows + i % 2 * 8 + Lane() / 4;
+      const int row = tile.row + warp_ * kWarpRows + i % 2 * 8 + Lane() / 4;
       const int column = tile.column + i / 2 * 8 + Lane() % 4 * 2;
-      float* to = epilogue_.output.At(first_row + row, column);
-      if (row < tile.rows && column < destination_.columns) {
-        *reinterpret_cast<float2*>(to) = {sums[2 * i], sums[2 * i + 1]};
+      if (row - tile.row >= tile.rows || column >= destination_.columns) continue;
+      const float2 pair{sums[2 * i], sums[2 * i + 1]};
+      if constexpr (kTransposed) {
+        AddToGlobal(output_.At(group_row + column, row), pair.x);
+        AddToGlobal(output_.At(group_row + column + 1, row), pair.y);
+      } else if constexpr (kAdds) {
+        AddToGlobal(output_.At(group_row + row, column), pair);
+      } else {
+        *reinterpret_cast<float2*>(output_.At(group_row + row, column)) = pair;
       }
     }
   }
 
  private:
-  const StoreEpilogue<float>& epilogue_;
+  const Matrix<float>& output_;
   const Destination& destination_;
   int warp_;
 };

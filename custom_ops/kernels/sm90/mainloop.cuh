@@ -17,7 +17,8 @@ template <typename Element, typename ScheduleType, typename Left, typename Right
 struct Gemm {
   using T = Element;
   using Schedule = ScheduleType;
-  using Drain = std::conditional_t<std::is_same_v<typename Epilogue::Value, float>, DirectDrain,
+  using Drain = std::conditional_t<std::is_same_v<typename Epilogue::Value, float>,
+                                   DirectDrain<Epilogue, kTransposesOutput>,
                                    StagedDrain<Epilogue, kTransposesOutput>>;
   static constexpr bool kGathers = Left::kGathers;
   static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;

@@ -144,4 +144,12 @@ MOE_INLINE uint4 LoadSharedIf(bool wanted, uint32_t from) {
   return v;
 }
 
+MOE_INLINE void AddToGlobal(float* to, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
+}
+
+MOE_INLINE void AddToGlobal(float* to, float2 pair) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(pair.x), "f"(pair.y));
+}
+
 }  // namespace paddle_moe::sm90

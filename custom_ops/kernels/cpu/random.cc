@@ -1,0 +1,17 @@
+#include "kernels/random.h"
+
+#include "kernels/cpu/real.h"
+
+namespace paddle_moe {
+
+void Run(const FillUniform& task, Cpu) {
+  for (int64_t i = 0; i < task.size; ++i) task(i);
+}
+
+void Run(const Jitter& task, Cpu) {
+  cpu::WithReal(task.dtype, [&](auto real) {
+    for (int64_t i = 0; i < task.size; ++i) task.Apply<decltype(real), decltype(real)>(i);
+  });
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,1 @@
+"""What `fmoe` and `incubate` share. Not public."""

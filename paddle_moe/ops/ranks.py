@@ -1,0 +1,93 @@
+"""A communication group, as the operators know it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed.communication.group import Group
+
+from ..compat import eagerly
+from .library import run_op
+
+_NO_GROUP = -1
+
+
+class Ranks(NamedTuple):
+    """Unlike Paddle's group, this can be copied along with a layer.
+
+    Attributes:
+        id: The group's.
+        rank: This process's place among the members.
+        members: Their global ranks.
+    """
+
+    id: int = _NO_GROUP
+    rank: int = 0
+    members: tuple[int, ...] = (0,)
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return len(self.members)
+
+    @property
+    def group(self) -> Group:
+        """Paddle's group. There is none for a rank that is alone."""
+        return dist.get_group(self.id)
+
+
+ALONE = Ranks()
+
+
+def is_member(name: str, group: Group) -> bool:
+    """Say whether this process is in `group`. Paddle's own test fails a group of one."""
+    if not isinstance(group, Group):
+        raise TypeError(f"{name} must be a paddle.distributed group or None, got {group!r}")
+    return dist.get_rank() in group.ranks
+
+
+def ranks_of(name: str, group: Group | None) -> Ranks:
+    """Describe the argument `name`, where None means this rank alone."""
+    if group is None:
+        return ALONE
+    if not is_member(name, group):
+        raise ValueError(f"{name} holds ranks {group.ranks}, and this is rank {dist.get_rank()}")
+    if len(group.ranks) == 1:
+        return ALONE
+    if group.process_group is None:
+        raise ValueError(f"{name} must be created before paddle.enable_static()")
+    return Ranks(group.id, group.rank, tuple(group.ranks))
+
+
+def world_group() -> Group | None:
+    """Return the group of all ranks, or None in a program of one process."""
+    if dist.is_initialized():
+        return dist.get_group(0)
+    if dist.get_world_size() > 1:
+        raise RuntimeError(
+            "this is one of several ranks, but they are not connected: call "
+            "paddle.distributed.init_parallel_env() or fleet.init() first, in dygraph mode"
+        )
+    return None
+
+
+def run_on_group(
+    name: str, inputs: list[Tensor], group_id: int, attributes: Sequence[int] = ()
+) -> list[Tensor]:
+    """Run an operator that communicates."""
+    _connect(group_id)
+    # The `ring_id` names no group, so that Paddle does not move the operator to that one's stream.
+    return run_op(f"paddle_moe_{name}", inputs, [*attributes, group_id, _NO_GROUP])
+
+
+@functools.cache
+def _connect(group_id: int) -> None:
+    # A group gets its NCCL communicator from its first collective.
+    if group_id != _NO_GROUP and dist.get_group(group_id).backend.upper() == "NCCL":
+        with eagerly():
+            dist.all_reduce(paddle.to_tensor([0]), group=dist.get_group(group_id))

@@ -1,0 +1,50 @@
+"""Making the groups that experts are spread over, and those of their replicas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import paddle.distributed as dist
+from paddle.distributed.communication.group import Group
+
+from ..checks import require_count
+from ..compat import eagerly
+from .topology import Topology
+
+Members = tuple[int, ...]
+
+
+def expert_group(size: int | None = None) -> Group | None:
+    """Return a group to pass as `ep_group`. Call this on every rank, once they are connected.
+
+    Args:
+        size: The number of ranks that one copy of the experts is spread over. By default, all those
+            with different data. A larger size takes in tensor-parallel ranks too.
+
+    Returns:
+        This rank's group, or None if that would be the rank alone.
+    """
+    with eagerly():
+        topology = Topology.current()
+        stage_size = topology.num_batches * topology.tensor.size
+        size = topology.num_batches if size is None else require_count("size", size, stage_size)
+        if stage_size % size:
+            raise ValueError(f"size must divide the {stage_size} ranks of a stage, got {size}")
+        positions = topology.gather(topology.position)
+        ranks = sorted(range(len(positions)), key=positions.__getitem__)
+        runs = (tuple(sorted(ranks[first : first + size])) for first in range(0, len(ranks), size))
+        groups = make_groups(runs, topology)
+    return next(group for members, group in groups.items() if dist.get_rank() in members)
+
+
+def make_groups(wanted: Iterable[Members], topology: Topology) -> dict[Members, Group | None]:
+    """Make each group once. Every rank must ask for all of them, its own or not."""
+
+    def make(members: Members) -> Group | None:
+        if len(members) == 1:
+            return None
+        if members == topology.world.members:
+            return topology.world.group
+        return dist.new_group(list(members))
+
+    return {members: make(members) for members in sorted(set(wanted))}

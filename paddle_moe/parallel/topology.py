@@ -1,0 +1,70 @@
+"""Where each rank stands among the data, tensor and pipeline ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import paddle.distributed as dist
+from paddle.distributed import fleet
+
+from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
+
+Value = TypeVar("Value")
+
+
+class Position(NamedTuple):
+    """A rank's coordinates. `data` counts data-parallel and sharding ranks alike."""
+
+    stage: int
+    tensor: int
+    data: int
+
+
+@dataclass(frozen=True)
+class Topology:
+    """This rank's groups. Without fleet, all ranks are data-parallel."""
+
+    world: Ranks
+    data: Ranks
+    sharding: Ranks = ALONE
+    tensor: Ranks = ALONE
+    stage: int = 0
+
+    @classmethod
+    def current(cls) -> Topology:
+        """Read it from fleet, if that has been started."""
+        world, hybrid = ranks_of("the world", world_group()), hybrid_group()
+        if hybrid is None or world.size == 1:
+            return cls(world, world)
+        return cls(
+            world,
+            ranks_of("the data-parallel group", hybrid.get_data_parallel_group()),
+            ranks_of("the sharding group", hybrid.get_sharding_parallel_group()),
+            ranks_of("the tensor-parallel group", hybrid.get_model_parallel_group()),
+            hybrid.get_stage_id(),
+        )
+
+    @property
+    def num_batches(self) -> int:
+        """The number of ranks with different data, whose losses are averaged."""
+        return self.data.size * self.sharding.size
+
+    @property
+    def position(self) -> Position:
+        """This rank's."""
+        data = self.data.rank * self.sharding.size + self.sharding.rank
+        return Position(self.stage, self.tensor.rank, data)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Return every rank's value, in order. All ranks must call this."""
+        if self.world.size == 1:
+            return [value]
+        values: list[Value] = []
+        dist.all_gather_object(values, value, self.world.group)
+        return values
+
+
+def hybrid_group() -> Any:
+    """Return fleet's record of its groups, or None."""
+    return getattr(fleet.fleet, "_hcg", None)
