@@ -1,4 +1,7 @@
-"""Checks results, then measures speed and memory. Without a GPU, only `loop` can run."""
+"""Checks results, then measures speed and memory. Without a GPU, only `loop` can run.
+
+On several ranks, under paddle.distributed.launch, it counts the bytes that they exchange.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,10 @@ from pathlib import Path
 
 import paddle
 
-from . import layers, loop, routing, variants
+from . import exchange, layers, loop, options, routing, variants
 from .shapes import SHAPES, STANDING
 
-SECTIONS = ("layers", "loop", "variants", "routing")
+SECTIONS = ("layers", "loop", "variants", "options", "routing")
 PEERS = ("dense", "grouped", "sonic")
 
 
@@ -30,6 +33,8 @@ def main() -> None:
         parser.add_argument(flag, type=parse, default=",".join(default), help=help_text)
 
     sections = SECTIONS if on_gpu else ("loop",)
+    if paddle.distributed.get_world_size() > 1:
+        sections = ("exchange",)
     add_list("--sections", sections, sections)
     add_list("--shapes", tuple(SHAPES), tuple(STANDING))
     add_list("--peers", PEERS, PEERS[:2])
@@ -52,6 +57,10 @@ def main() -> None:
         )
     if "variants" in arguments.sections:
         variants.report(arguments.shapes, arguments.routing)
+    if "options" in arguments.sections:
+        options.report()
+    if "exchange" in arguments.sections:
+        exchange.report(arguments.shapes)
     if "routing" in arguments.sections:
         routing.report()
 

@@ -7,6 +7,7 @@ import paddle
 from paddle.device.cuda.graphs import CUDAGraph
 
 from paddle_moe import ops
+from paddle_moe.ops.library import run_op
 
 from .report import print_table
 from .timing import Step
@@ -17,7 +18,16 @@ NUM_IDS, NUM_EXPERTS = 2**22, 256
 
 def report() -> None:
     """Print each operator's time as a multiple of the copy's."""
-    header = ["Ids", "Copy us", "number_count", "assign_pos", "prune_gate", "random_routing"]
+    header = [
+        "Ids",
+        "Copy us",
+        "number_count",
+        "assign_pos",
+        "with its wait",
+        "limit_by_capacity",
+        "prune_gate",
+        "random_routing",
+    ]
     rows = (_row(dtype, spread) for dtype in ("int64", "int32") for spread in (NUM_EXPERTS, 1))
     print_table(f"{NUM_IDS:,} ids, {NUM_EXPERTS} experts: time / copy", header, rows)
 
@@ -33,7 +43,9 @@ def _row(dtype: str, spread: int) -> list[str]:
     copy_ms = _device_ms(lambda: paddle.assign(ids))
     times = [
         _device_ms(lambda: ops.number_count(ids, NUM_EXPERTS)),
-        time_ms(lambda: ops.assign_pos(ids, cum_count)),  # Includes its wait for the length.
+        _device_ms(lambda: run_op("paddle_moe_assign_pos", [ids, cum_count], [False])),
+        time_ms(lambda: ops.assign_pos(ids, cum_count)),
+        _device_ms(lambda: ops.limit_by_capacity(cum_count, quotas, 1)),
         _device_ms(lambda: ops.prune_gate_by_capacity(ids, quotas, NUM_EXPERTS, 1)),
         _device_ms(lambda: ops.random_routing(ids, scores, draws)),
     ]

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import MoE
+from paddle_moe import MoE, RouterOptions
 
 from .data import Array, decode, random_layer, relative_errors
 from .shapes import Shape
@@ -48,11 +48,19 @@ class NextLayer(paddle.autograd.PyLayer):
 class Workload:
     """A layer, its input and its output's gradient."""
 
-    def __init__(self, shape: Shape, dtype: str = "bfloat16", gemm: str = "auto") -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: str = "bfloat16",
+        gemm: str = "auto",
+        router: RouterOptions | None = None,
+    ) -> None:
         self.shape, self.dtype = shape, dtype
         paddle.set_default_dtype(dtype)
         with paddle.LazyGuard():
-            self.moe = MoE(*shape[1:5], shape.activation, bias=not shape.gated, gemm=gemm)
+            self.moe = MoE(
+                *shape[1:5], shape.activation, bias=not shape.gated, router=router, gemm=gemm
+            )
         paddle.set_default_dtype("float32")
         self.parameters = {"router": self.moe.router.weight}
         self.parameters |= dict(self.moe.experts.named_parameters())

@@ -26,6 +26,10 @@ class WithFixedBuffers(nn.Layer):
         if saved:
             self._saved_names.append(name)
 
+    def _find_fixed(self, name: str) -> Tensor | None:
+        # Paddle 2.6's tracer fails on `get`.
+        return self._fixed[name] if name in self._fixed else None  # noqa: SIM401
+
     def _apply(self, func: Callable[..., Tensor], device: Any, *args: Any, **kwargs: Any) -> None:
         super()._apply(func, device, *args, **kwargs)
         if device is not None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
-from .compat import same_in_every_mode
+from .compat import in_backward, same_in_every_mode
 from .ops import limit_by_capacity, number_count, prune_gate_by_capacity, transport
 from .ops.fused import Routing
 from .ops.ranks import Ranks
@@ -66,14 +66,18 @@ def prune_by_factor(
     ids: Tensor,
     scores: Tensor,
     aux_loss: Tensor,
+    dropped: Tensor | None,
     num_experts: int,
     factor: float,
     *senders: int | tuple[int, ...],
 ) -> Routing:
-    """Give each expert `factor` times its even share of the slots, rounded up."""
+    """Give each expert `factor` times its even share of the slots, and add to `dropped`."""
     share = exact(min(factor, num_experts)) / num_experts
-    ids = prune(ids, num_experts, lambda slots: ceil_of(share, slots), Senders._make(senders))
-    return Routing(ids, scores, aux_loss)
+    kept = prune(ids, num_experts, lambda slots: ceil_of(share, slots), Senders._make(senders))
+    if dropped is not None and not in_backward():
+        lost = (number_count(ids, num_experts) - number_count(kept, num_experts)).sum()
+        paddle.assign(dropped + lost.astype("float64"), dropped)
+    return Routing(kept, scores, aux_loss)
 
 
 def exact(factor: float) -> Fraction:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -30,9 +32,12 @@ def same_in_every_mode(function: Function) -> Function:
         from paddle.jit.marker import unified
 
         return unified(function)
-    from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
+    from paddle.jit.sot.utils.paddle_api_config import add_break_graph_apis, paddle_api_list
 
+    # 2.6's bytecode tracer aborts on a program with a custom operator, so must call it eagerly.
     paddle_api_list.append(function)
+    add_break_graph_apis([function])
+    core.eval_frame_skip_file_prefix((os.path.dirname(__file__) + os.sep,))
     paddle.jit.not_to_static(function)
     return function
 
@@ -55,6 +60,23 @@ def without_gradient(output: paddle.Tensor) -> paddle.Tensor:
         output = paddle.assign(output)
         output.stop_gradient = True
     return output
+
+
+def keepable(optional: paddle.Tensor | None) -> paddle.Tensor | None:
+    """Stand in for a missing input that a gradient operator keeps; `IfGiven` undoes this."""
+    if IS_PADDLE_3 or optional is not None or not paddle.in_dynamic_mode():
+        return optional
+    return _empty_tensor()
+
+
+@functools.cache
+def _empty_tensor() -> paddle.Tensor:
+    return paddle.to_tensor([], "float32", paddle.CPUPlace())
+
+
+def hides_from_reducer() -> bool:
+    """Say whether 2.6's DataParallel is listing parameters. It fails on those with `no_sync`."""
+    return not IS_PADDLE_3 and any(frame.f_code.co_name == "init_reducer" for frame in _callers())
 
 
 def initialize(

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
 from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 
 from .checks import require_count
-from .compat import is_handed_to_fleet, same_in_every_mode
+from .compat import hides_from_reducer, is_handed_to_fleet, same_in_every_mode
+from .hardware import require_usable
 from .ops import transport
 from .ops.library import native
 from .ops.ranks import ranks_of
@@ -22,6 +27,7 @@ class ExpertBank(nn.Layer):
 
     def __init__(self, num_experts: int, ep_group: Group | None) -> None:
         super().__init__()
+        require_usable(paddle.get_device())
         self.num_experts = require_count("num_experts", num_experts, native.max_experts)
         self._ranks = ranks = ranks_of("ep_group", ep_group)
         count, left_over = divmod(self.num_experts, ranks.size)
@@ -56,6 +62,11 @@ class ExpertBank(nn.Layer):
         )
         rows = self._run_local(rows, row_ids, row_scores, counts)
         return transport.collect(rows, ids, layout, parcel_counts, group_id)
+
+    def named_sublayers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Layer]]:
+        """As for any Layer."""
+        if self._ranks.size == 1 or not hides_from_reducer():
+            yield from super().named_sublayers(*args, **kwargs)
 
     def _run_local(self, x: Tensor, ids: Tensor, scores: Tensor, counts: Tensor | None) -> Tensor:
         """As `forward`, with ids numbered within this rank, and their counts if those are known."""

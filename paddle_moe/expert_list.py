@@ -66,6 +66,11 @@ def mix(
 ) -> Tensor:
     """Return the sum of `score * experts[id](token)` over each token's choices."""
     require_tensors(x=x, ids=ids, scores=scores)
+    if x.shape[:-1] != ids.shape[:-1] or scores.shape != ids.shape:
+        raise ValueError(
+            f"ids and scores must have shape [..., k] for x of shape {list(x.shape)}, "
+            f"got {list(ids.shape)} and {list(scores.shape)}"
+        )
     slots = SortedSlots(ids, len(experts), counts, pads=True)
     return weighted_sum(slots, run_in_turn(experts, slots, *autocast([x])), widened(scores, x))
 

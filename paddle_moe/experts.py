@@ -55,6 +55,11 @@ class Experts(ExpertBank):
         require_flag("bias", bias)
 
         d_up = _UP_PARTS[activation] * d_hidden
+        if len(self.local_experts) * (widest := max(d_model, d_up)) > 2**31 - 1:
+            raise ValueError(
+                f"num_experts * the widest layer must be below 2**31 on each rank, got "
+                f"{len(self.local_experts)} * {widest}"
+            )
         self.up_weight = self._new_weight(d_model, d_up)
         self.down_weight = self._new_weight(d_hidden, d_model)
         self.up_bias = self._new_bias(d_up) if bias else None

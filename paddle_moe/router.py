@@ -16,6 +16,9 @@ from .ops.library import native
 from .ops.ranks import Ranks, ranks_of, world_group
 from .router_options import RouterOptions, kernel_settings
 
+# Running sums of each expert's slots, of the tokens, and of their entropy.
+TALLIES = ("_training_tally", "_evaluation_tally")
+
 
 class Router(WithAuxLoss):
     """Top-k routing.
@@ -66,13 +69,13 @@ class Router(WithAuxLoss):
         if options.selection_bias:
             self._add_fixed("selection_bias", num_experts, 0.0, "float32", saved=True)
         if options.bias_update_rate > 0:
-            self._start_tally("_training_tally")
-            self._add_fixed("_load_at_update", num_experts, 0.0, "float64", saved=False)
+            self._start_sums(TALLIES[0], num_experts + 2)
+            self._start_sums("_load_at_update", num_experts)
 
     @property
     def selection_bias(self) -> Tensor | None:
         """`[num_experts]` float32, whatever the layer is cast to; or None."""
-        return self._fixed.get("selection_bias")
+        return self._find_fixed("selection_bias")
 
     def forward(self, x: Tensor, return_aux: bool = False, mask: Tensor | None = None) -> Routing:
         """Route `x`, of shape `[..., d_model]`. `mask`, of shape `[...]`, is zero for padding.
@@ -80,7 +83,7 @@ class Router(WithAuxLoss):
         With `return_aux`, the result's `aux_loss` is differentiable, for the caller to add to the
         loss. Without, it is detached, and in training mode the backward pass adds its gradient.
         """
-        options, training, fixed, bias = self.options, self.training, self._fixed, self.bias
+        options, training, bias = self.options, self.training, self.bias
         adds_gradient = training and options.balance_loss + options.z_loss > 0 and not return_aux
         routing = fused.route(
             x,
@@ -88,26 +91,31 @@ class Router(WithAuxLoss):
             kernel_settings(options, self.top_k, training=training, portable=self._portable),
             loss_scale=self._loss_scale_for(x) if adds_gradient else None,
             detach_loss=not return_aux,
-            selection_bias=fixed.get("selection_bias"),
+            selection_bias=self._find_fixed("selection_bias"),
             mask=mask,
-            tally=fixed.get("_training_tally" if training else "_evaluation_tally"),
+            tally=self._find_fixed(TALLIES[0 if training else 1]),
         )
         if options.capacity_factor is None:
             return routing
-        return prune_by_factor(
-            *routing, self.num_experts, float(options.capacity_factor), *self._senders
-        )
+        factor, dropped = float(options.capacity_factor), self._find_fixed("_dropped")
+        return prune_by_factor(*routing, dropped, self.num_experts, factor, *self._senders)
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""
         return f"d_model={self.d_model}, num_experts={self.num_experts}, top_k={self.top_k}"
 
-    def _start_tally(self, name: str) -> None:
-        """Keep running sums of each expert's slots, of the tokens, and of their entropy."""
+    def _start_monitoring(self) -> None:
+        for name in TALLIES:
+            self._start_sums(name, self.num_experts + 2)
+        self._start_sums("_dropped", 1)
+
+    def _start_sums(self, name: str, size: int) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("a router keeps statistics in dygraph mode and under to_static only")
         if name not in self._fixed:
-            self._add_fixed(name, self.num_experts + 2, 0.0, "float64", saved=False)
+            self._add_fixed(name, size, 0.0, "float64", saved=False)
+            if self.weight._is_initialized():
+                self._fixed[name] = self._fixed[name]._copy_to(self.weight.place, True)
 
     def _sum_over_data(self, values: Tensor) -> Tensor:
         data_ranks = self._data_ranks
@@ -126,7 +134,7 @@ def update_selection_bias(model: nn.Layer) -> None:
     for router in model.sublayers(include_self=True):
         if isinstance(router, Router) and "_load_at_update" in router._fixed:
             fixed = router._fixed
-            total = fixed["_training_tally"][: router.num_experts].clone()
+            total = fixed[TALLIES[0]][: router.num_experts].clone()
             load = router._sum_over_data(total - fixed["_load_at_update"])
             fixed["_load_at_update"] = total
             direction = paddle.sign(load.sum() - load * router.num_experts).astype("float32")

@@ -75,20 +75,20 @@ class RouterOptions:
 
 
 def kernel_settings(
-    options: RouterOptions, top_k: int, *, training: bool, portable: bool
-) -> list[object]:
-    """Return the router operator's attributes."""
+    options: RouterOptions, top_k: int, training: bool, portable: bool
+) -> list[float]:
+    """Return the router operator's settings, in its order."""
     renormalize = options.renormalize
     return [
-        top_k,
-        SCORINGS.index(options.scoring),
-        top_k > 1 and options.scoring != "logits" if renormalize is None else renormalize,
+        float(top_k),
+        float(SCORINGS.index(options.scoring)),
+        float(top_k > 1 and options.scoring != "logits" if renormalize is None else renormalize),
         float(options.scale),
-        int(options.num_groups),
-        int(options.top_groups or 1),
+        float(options.num_groups),
+        float(options.top_groups or 1),
         float(options.balance_loss),
-        options.balance_over == "sequence",
+        float(options.balance_over == "sequence"),
         float(options.z_loss),
-        float(options.jitter) if training else 0.0,
-        portable,
+        float(options.jitter * training),
+        float(portable),
     ]

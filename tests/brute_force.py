@@ -42,7 +42,9 @@ def leaf(values):
 
 def mix(experts, x, ids, scores):
     """Every expert runs on every token."""
-    weights = [(scores * to_tensor(ids == e, "float64")).sum(-1, keepdim=True) for e in range(len(experts))]
+    weights = [
+        (scores * to_tensor(ids == e, "float64")).sum(-1, keepdim=True) for e in range(len(experts))
+    ]
     return sum(weight * expert(x) for weight, expert in zip(weights, experts, strict=True))
 
 

@@ -1,7 +1,11 @@
+import os
+
 import hypothesis
 import paddle
 import pytest
 from support import BACKENDS, DEVICES, PLAIN_BACKENDS
+
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Else Paddle's own float32 products keep 10 bits.
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-TIMEOUT = 45
+TIMEOUT = 40
 # Forking after one import of Paddle saves seconds for each rank, but CUDA does not survive it.
 multiprocessing.set_forkserver_preload(["numpy.random", "paddle", "paddle_moe"])
 

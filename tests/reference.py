@@ -115,14 +115,18 @@ def routing(logits, top_k, options, selection_bias=0, mask=None):
         return np.exp(z) / np.exp(z).sum(-1, keepdims=True)
 
     def affinity(z):
-        return {"softmax": softmax(z), "sigmoid": 1 / (1 + np.exp(-z)), "logits": z}[options.scoring]
+        return {"softmax": softmax(z), "sigmoid": 1 / (1 + np.exp(-z)), "logits": z}[
+            options.scoring
+        ]
 
     keys = affinity(logits) + selection_bias
     if options.top_groups:
         grouped = keys.reshape(*keys.shape[:2], options.num_groups, -1)
         merit = np.sort(grouped)[..., -2:].sum(-1)
         place = np.argsort(np.argsort(-merit, kind="stable"))
-        keys = np.where((place < options.top_groups)[..., None], grouped, -np.inf).reshape(keys.shape)
+        keys = np.where((place < options.top_groups)[..., None], grouped, -np.inf).reshape(
+            keys.shape
+        )
     ids = np.argsort(-keys, kind="stable")[..., :top_k]
     chosen = (ids[..., None] == np.arange(num_experts)).sum(-2) * real[..., None]
     counts = chosen.sum(1 if options.balance_over == "sequence" else (0, 1), keepdims=True)

@@ -10,6 +10,11 @@ from paddle_moe.demo.text import Corpus, read_text
 TEXT = "bab cac dad faf naïve\n" * 200
 
 
+@pytest.fixture(autouse=True)
+def away_from_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def test_the_model_beats_the_bigram_model(tmp_path, capsys, device):
     path = tmp_path / "text.txt"
     path.write_text(TEXT, "utf-8")
@@ -20,11 +25,12 @@ def test_the_model_beats_the_bigram_model(tmp_path, capsys, device):
     assert losses[-1] < bigram < losses[0]
     assert len(re.findall(r"block \d:( +\d+%){8}", report)) == 2
     assert "Sample" in report
+    assert (tmp_path / "routing.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_an_untrained_model_fails_on_the_default_text(capsys):
-    assert main(["demo", "--steps", "1"]) == 1
-    assert "does not beat" in capsys.readouterr().out
+    assert main(["demo", "--steps", "1", "--picture", "no/such/folder.png"]) == 1
+    assert re.search("No picture of the routing.*does not beat", capsys.readouterr().out, re.S)
 
 
 def test_the_bigram_loss_of_a_coin_is_log_two():

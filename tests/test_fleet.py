@@ -75,8 +75,8 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(plan, device):
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 3e-2), ("float16", 1e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 1e-2), ("float16", 2e-3)])
 def test_sixteen_bits(dtype, tolerance):
     """Against float32. Rounding changes a few tokens' experts, which the tolerance allows for."""
-    plan = Plan(dp=2, micro_batches=2, length=65, dtype=dtype, main_grad=True, device="gpu")
+    plan = Plan(sharding=2, length=65, autocast=dtype, scaler=dtype == "float16", device="gpu")
     assert_trains_alike(run(train_rank, plan), train_alone(plan), tolerance)

@@ -34,7 +34,11 @@ def start():
 
 
 def on(size, function, *args, device="cpu", shim=False):
-    return [function(*args)] if size == 1 else on_ranks(size, function, *args, device=device, shim=shim)
+    return (
+        [function(*args)]
+        if size == 1
+        else on_ranks(size, function, *args, device=device, shim=shim)
+    )
 
 
 def fastmoe_state(experts, stacked=False):
@@ -42,7 +46,10 @@ def fastmoe_state(experts, stacked=False):
     shapes = {"htoh4.weight": (HIDDEN, WIDTH), "htoh4.bias": (HIDDEN,)}
     shapes |= {"h4toh.weight": (WIDTH, HIDDEN), "h4toh.bias": (WIDTH,)}
     rng = np.random.default_rng(0)
-    state = {"gate.gate.weight": rng.normal(size=(EXPERTS, WIDTH)), "gate.gate.bias": rng.normal(size=EXPERTS)}
+    state = {
+        "gate.gate.weight": rng.normal(size=(EXPERTS, WIDTH)),
+        "gate.gate.bias": rng.normal(size=EXPERTS),
+    }
     for name, shape in shapes.items():
         values = rng.normal(0, 0.4, (EXPERTS, *shape))[experts]
         listed = {f"experts.{i}.{name}": one[None] for i, one in enumerate(values)}
@@ -107,7 +114,9 @@ def matches_a_loop(kind, top_k, sliced):
         for batch in range(batches):
             its_x = leaf(xs[batch])
             ids, logits = brute_force.top_k(its_x @ gate_weight.T + gate_bias, top_k)
-            its_y = brute_force.mix(experts if kind == "list" else mlps, its_x, ids, functional.softmax(logits))
+            its_y = brute_force.mix(
+                experts if kind == "list" else mlps, its_x, ids, functional.softmax(logits)
+            )
             (its_y * to_tensor(y_grads[batch], "float64") / batches).sum().backward()
             if batch == rank % batches:
                 assert_close(y, to_float64(its_y), 1e-5)
@@ -117,8 +126,12 @@ def matches_a_loop(kind, top_k, sliced):
     assert_close(layer.gate.gate.bias.grad, to_float64(gate_bias.grad), 1e-5)
     own = slice(rank * layer.num_expert, (rank + 1) * layer.num_expert)
     if kind == "list":
-        return assert_same_grads(layer.experts.parameters(), nn.LayerList(experts[own]).parameters())
-    in_order = [up, up_bias, down, down_bias] if kind == "subclass" else [up, down, up_bias, down_bias]
+        return assert_same_grads(
+            layer.experts.parameters(), nn.LayerList(experts[own]).parameters()
+        )
+    in_order = (
+        [up, up_bias, down, down_bias] if kind == "subclass" else [up, down, up_bias, down_bias]
+    )
     for ours, theirs in zip(layer.experts.parameters(), in_order, strict=True):
         grad = to_float64(theirs.grad)[own]
         assert_close(ours.grad, grad.swapaxes(1, -1) if kind != "subclass" else grad, 1e-5)
@@ -217,7 +230,9 @@ def test_nested_tensors_and_the_hook(device):
     y = layer(pair)
     assert_array_equal(y["first"].numpy(), pair[1].numpy())
     assert_array_equal(y["second"].numpy(), pair[0].numpy())
-    assert [(ids.shape, scores.shape, last) for ids, scores, last in seen] == [([6, 2], [6, 1, 2], None)]
+    assert [(ids.shape, scores.shape, last) for ids, scores, last in seen] == [
+        ([6, 2], [6, 1, 2], None)
+    ]
 
 
 def sliced_with_a_mask():
@@ -248,7 +263,7 @@ def test_masked_tokens_take_no_capacity_and_no_part_in_the_loss(device):
 
 
 def from_two_ranks_files():
-    size, rank = start()
+    size, _ = start()
     layer = FMoETransformerMLP(EXPERTS // size, WIDTH, HIDDEN, world_size=size)
     second = {key: v for key, v in fastmoe_state([2, 3]).items() if key.startswith("experts")}
     load_fastmoe_state_dict(layer, [fastmoe_state([0, 1]), second])
@@ -276,7 +291,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
 
 
 def wrapped_with_tags():
-    size, rank = start()
+    _, rank = start()
     pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
     replicas = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
     layer = FMoETransformerMLP(1, 4, 4, expert_dp_comm="copy", world_size=2, moe_group=pairs)

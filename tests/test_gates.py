@@ -109,7 +109,9 @@ def test_capacities_and_losses_across_ranks(device):
 
 
 def test_a_second_choice_survives_with_twice_its_score(device):
-    ids, _ = transparent(gates.GShardGate, capacity=(9, 9))(tokens(4000, np.log([8, 2, 1e-3, 1e-3])))
+    ids, _ = transparent(gates.GShardGate, capacity=(9, 9))(
+        tokens(4000, np.log([8, 2, 1e-3, 1e-3]))
+    )
     assert_allclose((ids.numpy() >= 0).mean(0), [1, 0.4], atol=0.03)
 
 

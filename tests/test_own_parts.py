@@ -21,7 +21,9 @@ class FixedChoices(nn.Layer):
     def __init__(self, ids, dtype="float32"):
         super().__init__()
         self.ids = ids
-        start = nn.initializer.Assign(np.cos(np.arange(2 * WIDTH)).reshape(-1, 2).astype("float32").astype(dtype))
+        start = nn.initializer.Assign(
+            np.cos(np.arange(2 * WIDTH)).reshape(-1, 2).astype("float32").astype(dtype)
+        )
         self.weight = self.create_parameter([WIDTH, 2], None, dtype, False, start)
 
     def forward(self, x, mask=None):
@@ -92,7 +94,11 @@ class Returns(nn.Layer):
     ("parts", "error", "message"),
     [
         ({"router": Returns(lambda x: x)}, TypeError, r"router must return \(ids, scores\)"),
-        ({"experts": lambda _: Returns(lambda rows: rows[:1])}, ValueError, "an expert must return"),
+        (
+            {"experts": lambda _: Returns(lambda rows: rows[:1])},
+            ValueError,
+            "an expert must return",
+        ),
         ({"experts": lambda _: None}, TypeError, "must return a paddle.nn.Layer"),
         ({"experts": nn.Identity()}, TypeError, "must be a function of an id"),
         ({"shared": 8}, TypeError, "shared must be a SharedExpertOptions"),

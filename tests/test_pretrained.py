@@ -111,7 +111,9 @@ def shard_of(folder):
 def edited(source, target, **changes):
     folder = shutil.copytree(source, target / "model")
     config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != "gone"}))
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if v != "gone"})
+    )
     return folder
 
 
@@ -123,7 +125,12 @@ def edited(source, target, **changes):
         ("mixtral", {}, 2, "layer 2 is out of range: .* has 2 layers"),
         ("mixtral", {}, -1, "layer -1 is out of range"),
         ("mixtral", {"quantization_config": {"quant_method": "gptq"}}, 1, "quantised by 'gptq'"),
-        ("fp8", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, 1, "not one for each block"),
+        (
+            "fp8",
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
+            1,
+            "not one for each block",
+        ),
         ("deepseek_v3", {"n_group": "gone"}, 1, "config.json of .* lacks 'n_group'"),
         ("mixtral", {"hidden_act": "tanh"}, 1, "hidden_act must be one of"),
         ("gpt_oss", {"swiglu_limit": 5.0}, 1, "swiglu_limit must be 7"),

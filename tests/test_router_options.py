@@ -12,7 +12,14 @@ from numpy.testing import assert_array_equal
 from paddle.distributed.fleet.utils import recompute
 from support import Backend, Case, assert_close, static_program, to_float64, to_tensor
 
-from paddle_moe import MoE, Router, RouterOptions, SharedExpertOptions, update_selection_bias
+from paddle_moe import (
+    MoE,
+    Router,
+    RouterOptions,
+    SharedExpertOptions,
+    set_aux_loss_scale,
+    update_selection_bias,
+)
 from paddle_moe.compat import IS_PADDLE_3
 
 LOSSES = {"balance_loss": 4.0, "z_loss": 0.25}
@@ -34,12 +41,17 @@ class RouterCase:
     def __init__(self, backend, options, shape=(3, 17), num_experts=16, top_k=3):
         self.backend, self.rng = backend, np.random.default_rng(1)
         paddle.set_default_dtype(backend.dtype)
-        self.router = Router(24, num_experts, top_k, options=RouterOptions(**options), gemm=backend.gemm)
+        self.router = Router(
+            24, num_experts, top_k, options=RouterOptions(**options), gemm=backend.gemm
+        )
         paddle.set_default_dtype("float32")
         for parameter in self.router.parameters():
             parameter.copy_(self.random(parameter.shape, 0.25), True)
         if self.router.selection_bias is not None:
-            self.router.selection_bias.set_value(self.rng.normal(0, 0.1, num_experts).astype("float32"))
+            self.router.selection_bias.set_value(
+                self.rng.normal(0, 0.1, num_experts).astype("float32")
+            )
+        set_aux_loss_scale(self.router, 1.0)
         self.x = self.random([*shape, 24])
         self.x.stop_gradient = False
 
@@ -48,7 +60,9 @@ class RouterCase:
 
     def check(self, mask=None, call=None):
         router, tolerance = self.router, self.backend.tolerance
-        ids, scores, aux_loss = (call or router)(self.x, mask=mask if mask is None else to_tensor(mask))
+        ids, scores, aux_loss = (call or router)(
+            self.x, mask=mask if mask is None else to_tensor(mask)
+        )
         score_grads = self.rng.standard_normal(scores.shape).astype("float32")
         paddle.autograd.backward([scores], [to_tensor(score_grads).astype(scores.dtype)])
 
@@ -115,7 +129,8 @@ def preferring(experts, num_experts=4, **options):
 
 
 @pytest.mark.parametrize(
-    ("factor", "tokens", "kept"), [(1.0, 8, 2), (0, 8, 0), (None, 8, 8), (1.1, 40, 11), (1e30, 8, 8)]
+    ("factor", "tokens", "kept"),
+    [(1.0, 8, 2), (0, 8, 0), (None, 8, 8), (1.1, 40, 11), (1e30, 8, 8)],
 )
 def test_capacity(device, factor, tokens, kept):
     moe, x = preferring([0] * tokens, capacity_factor=factor)
@@ -143,10 +158,10 @@ def test_the_bias_moves_towards_an_even_load_in_float32(device):
 
 
 def test_the_bias_alone_evens_out_a_skewed_router():
-    router = Router(8, 8, 2, options=RouterOptions(selection_bias=True, bias_update_rate=0.005))
+    router = Router(8, 8, 2, options=RouterOptions(selection_bias=True, bias_update_rate=0.002))
     x = paddle.randn([2000, 8]) * 0.5 + paddle.linspace(0, 1, 8)
     loads = []
-    for _ in range(150):
+    for _ in range(400):
         loads.append(np.bincount(router(x).ids.numpy().flat, minlength=8) / 500)
         update_selection_bias(router)
     assert loads[0].max() > 2

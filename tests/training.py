@@ -41,7 +41,7 @@ class Plan:
     optimizer: str = "Momentum"
     param_groups: bool = False
     main_grad: bool = False
-    dtype: str = "float32"
+    autocast: str = ""  # The type of the MoE layers' products.
     scaler: bool = False
     overflow_at: int | None = None
     steps: range = range(5)
@@ -53,10 +53,10 @@ class Plan:
     def batches(self):
         return self.dp * self.sharding
 
-    def alone(self, **changes):
+    def alone(self):
         """The same training, in one process."""
         same = {"mp": 1, "pp": 1, "recompute": "", "sequence_parallel": False, "wrapper": "alone"}
-        return dataclasses.replace(self, **same | changes)
+        return dataclasses.replace(self, **same)
 
 
 class Block(nn.Layer):
@@ -96,7 +96,11 @@ class Block(nn.Layer):
             y, self.aux_loss = self.moe(hidden, return_aux=True)
             hidden = hidden + y
         elif self.moe is not None:
-            hidden = hidden + self.moe(hidden)
+            with paddle.amp.auto_cast(
+                bool(self.plan.autocast), dtype=self.plan.autocast or "float16"
+            ):
+                y = self.moe(hidden)
+            hidden = hidden + y.astype("float32")
         return sequence.GatherOp.apply(hidden) if self.plan.sequence_parallel else hidden
 
 
@@ -106,7 +110,7 @@ def own_expert(expert_id):
 
 
 def mean_square(y, target):
-    return (y.astype("float32") - target).square().mean()
+    return (y - target).square().mean()
 
 
 def build(plan, ep_group):
@@ -155,7 +159,7 @@ def batch_of(plan, step, data_rank):
     if plan.length % 2 == 0:  # Sequence parallelism cuts the first axis.
         shape = (2, plan.micro_batches * plan.length, MICRO_BATCH, WIDTH)
     x, target = np.random.default_rng([step, data_rank]).standard_normal(shape, "float32")
-    return paddle.to_tensor(x).astype(plan.dtype), paddle.to_tensor(target)
+    return paddle.to_tensor(x), paddle.to_tensor(target)
 
 
 def micro_batches_of(plan, step, data_rank):
@@ -172,7 +176,6 @@ def new_optimizer(plan, model):
         rate,
         parameters=parameters,
         grad_clip=nn.ClipGradByGlobalNorm(0.5),
-        multi_precision=plan.dtype != "float32",
     )
     return optimizer, rate
 
@@ -197,13 +200,11 @@ def new_scaler():
 
 
 def start_model(plan, ep_group=None):
-    paddle.set_default_dtype(plan.dtype if plan.wrapper != "alone" else "float32")
     model = build(plan, ep_group)
-    paddle.set_default_dtype("float32")
     for name, tensor, shape, index in parts_of(model, plan):
         values = paddle.to_tensor(np.ascontiguousarray(start_of(name, shape)[index]))
         with paddle.no_grad():
-            tensor.copy_(values.astype(tensor.dtype), True)
+            tensor.copy_(values, True)
     return model
 
 
@@ -215,7 +216,7 @@ def outcome(model, plan, losses):
 def train_alone(plan):
     """The reference: plain Paddle, with the balance loss added by hand and no loss scale."""
     paddle.set_device(plan.device)
-    plan = plan.alone(dtype="float32")
+    plan = plan.alone()
     model = start_model(plan)
     optimizer, rate = new_optimizer(plan, model)
     if plan.load:

@@ -11,7 +11,7 @@ namespace {
 class Shares {
  public:
   Shares(const Tensor& on_device, const Shape& whole, int group_id)
-      : device_("x", on_device),
+      : device_("x", OnGroupsDevice(on_device, group_id)),
         peers_(device_, group_id),
         rows_(NumElements(WithWidth(whole, 1))) {}
 

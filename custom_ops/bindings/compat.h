@@ -44,4 +44,9 @@ inline bool IsPresent(const Tensor& tensor) {
          (tensor.initialized() || tensor.numel() == 0);
 }
 
+// Paddle 2.6 crashes on keeping a missing input under `recompute`, so gets an empty one instead.
+inline Optional<Tensor> IfGiven(const Optional<Tensor>& tensor) {
+  return tensor && tensor->numel() > 0 ? tensor : paddle::none;
+}
+
 }  // namespace paddle_moe

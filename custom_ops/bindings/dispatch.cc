@@ -126,7 +126,7 @@ struct Dispatch {
                          int experts_per_rank, int group_id) {
     InferShapes(x.shape(), scores.shape(), ids.shape(), experts_per_rank, group_id);
     InferDtypes(x.dtype(), scores.dtype(), ids.dtype());
-    const Device device("x", x);
+    const Device device("x", OnGroupsDevice(x, group_id));
     device.LayerType(x.dtype());  // Raises on every rank, and not only on those with tokens.
     const Tensor tokens = device.Input("x", x), token_scores = device.Input("scores", scores);
     const Tensor choices = device.Input("ids", ids);
@@ -156,7 +156,7 @@ struct Dispatch {
   static Tensors Backward(const Tensor& ids, const Tensor& layout, const Tensor& parcel_counts,
                           const Tensor& row_grads, const Tensor& score_grads,
                           int /*experts_per_rank*/, int group_id) {
-    const Device device("the gradient of the rows", row_grads);
+    const Device device("the gradient of the rows", OnGroupsDevice(row_grads, group_id));
     Peers peers(device, group_id);
     const Trip trip(device, peers, ids, layout, parcel_counts);
     const Tensors grads = trip.Home({row_grads, score_grads});
@@ -175,7 +175,7 @@ struct Collect {
 
   static Tensors Forward(const Tensor& rows, const Tensor& ids, const Tensor& layout,
                          const Tensor& parcel_counts, int group_id) {
-    const Device device("the experts' output", rows);
+    const Device device("the experts' output", OnGroupsDevice(rows, group_id));
     Peers peers(device, group_id);
     const Trip trip(device, peers, ids, layout, parcel_counts);
     return {trip.Unpack(trip.Home({rows})[0])};
@@ -190,7 +190,7 @@ struct Collect {
 
   static Tensors Backward(const Tensor& ids, const Tensor& layout, const Tensor& parcel_counts,
                           const Tensor& y_grad, int group_id) {
-    const Device device("the gradient of y", y_grad);
+    const Device device("the gradient of y", OnGroupsDevice(y_grad, group_id));
     RequireShape("the gradient of y", y_grad.shape(), WithWidth(ids.shape(), -1));
     Peers peers(device, group_id);
     const Trip trip(device, peers, ids, layout, parcel_counts);

@@ -109,7 +109,7 @@ struct Exchange {
                          int group_id) {
     InferShapes(x.shape(), local_count.shape(), global_count.shape(), group_id);
     InferDtypes(x.dtype(), local_count.dtype(), global_count.dtype());
-    const Device device("x", x);
+    const Device device("x", OnGroupsDevice(x, group_id));
     Peers peers(device, group_id);
     const Counts counts{ReadIntegers(local_count), ReadIntegers(global_count)};
     RequireAgreement(peers, x, counts, kDirection);
@@ -124,7 +124,7 @@ struct Exchange {
 
   static Tensors Backward(const Tensor& local_count, const Tensor& global_count, const Tensor& grad,
                           int group_id) {
-    const Device device("the gradient", grad);
+    const Device device("the gradient", OnGroupsDevice(grad, group_id));
     Peers peers(device, group_id);
     const Counts counts{ReadIntegers(local_count), ReadIntegers(global_count)};
     const bool went_home = kDirection == Direction::kHome;

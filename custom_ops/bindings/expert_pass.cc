@@ -7,7 +7,7 @@
 namespace paddle_moe {
 
 ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-                       const Optional<Tensor>& counts, Activation activation, const Tensor& layout)
+                       Activation activation)
     : device_(device),
       in_(inputs),
       ids_(ids),
@@ -18,10 +18,28 @@ ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const T
       d_model_(inputs.down_weight.dims()[2]),
       d_up_(inputs.up_weight.dims()[2]),
       top_k_(ids.shape().back()),
-      num_slots_(ids.numel()),
-      num_rows_(counts ? Total(ReadIntegers(*counts)) : num_slots_),
-      layout_(layout) {
-  if (!layout.defined()) SortByExpert();
+      num_slots_(ids.numel()) {}
+
+ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
+                       Activation activation, int32_t num_rows)
+    : ExpertPass(device, inputs, ids, activation) {
+  num_rows_ = num_rows;
+  layout_ = device_.Empty({(score_words() + 1) * num_rows_ + num_slots_ + num_experts_ + 1},
+                          DataType::INT32);
+  device_.Launch(SortSlots{.slots = AsSlots(ids_, num_experts_),
+                           .top_k = top_k_,
+                           .offsets = offsets(),
+                           .row_tokens = {row_tokens()},
+                           .slot_rows = slot_rows(),
+                           .scores = AsReals(in_.scores),
+                           .row_scores = {row_scores(), dtype_ == DType::kFloat64}});
+}
+
+ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
+                       Activation activation, const Tensor& layout)
+    : ExpertPass(device, inputs, ids, activation) {
+  num_rows_ = (layout.numel() - num_slots_ - num_experts_ - 1) / (score_words() + 1);
+  layout_ = layout;
 }
 
 Tensor ExpertPass::NewPreActivation(bool needed) const {
@@ -49,17 +67,6 @@ void ExpertPass::Backward(const Tensor& y_grad, Tensor pre_activation,
   }
   const Tensor pre_activation_grads = BackpropDown(ByToken(y_grad), pre_activation, grads);
   BackpropUp({Data(pre_activation_grads), d_up_}, grads);
-}
-
-void ExpertPass::SortByExpert() {
-  layout_ = device_.Empty({(score_words() + 2) * num_slots_ + num_experts_ + 1}, DataType::INT32);
-  device_.Launch(SortSlots{.slots = AsSlots(ids_, num_experts_),
-                           .top_k = top_k_,
-                           .offsets = offsets(),
-                           .row_tokens = {row_tokens()},
-                           .slot_rows = slot_rows(),
-                           .scores = AsReals(in_.scores),
-                           .row_scores = {row_scores(), dtype_ == DType::kFloat64}});
 }
 
 Tensor ExpertPass::ProjectUp(const Tensor& pre_activation) const {
@@ -91,10 +98,6 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
                          .pre_activation_grads = Data(pre_activation_grads),
                          .scored_activated = Data(scored_activated),
                          .score_grad_parts = Data(score_grad_parts)});
-  if (Data(grads.up_bias)) {  // First, while some of its rows are still in cache.
-    const Rows rows{Data(pre_activation_grads), d_up_};
-    device_.Launch(BiasGradient{dtype_, groups(), rows, nullptr, Data(grads.up_bias)});
-  }
   if (Data(grads.scores)) {
     device_.Launch(ScoreGradient{.dtype = dtype_,
                                  .slots = AsSlots(ids_, num_experts_),
@@ -128,7 +131,11 @@ void ExpertPass::BackpropUp(Rows pre_activation_grads, const ExpertGrads& grads)
                                   .tokens = ByToken(in_.x),
                                   .rows = pre_activation_grads,
                                   .output = Data(grads.up_weight),
-                                  .adds = grads.adds_to_weights});
+                                  .adds = grads.adds_to_weights,
+                                  .row_sums = Data(grads.up_bias)});
+  } else if (Data(grads.up_bias)) {
+    device_.Launch(
+        BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, Data(grads.up_bias)});
   }
   if (Data(grads.x)) {
     const Tensor rows = NewRows(d_model_);

@@ -22,10 +22,13 @@ struct ExpertGrads : ExpertInputs {
 
 class ExpertPass {
  public:
-  // Sorts the slots, unless it is given their layout. `counts`, the number of slots of each expert,
-  // is on the host; where many slots are dropped, it saves the memory for their rows.
+  // Sorts the slots, of which at most `num_rows` are not dropped.
   ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-             const Optional<Tensor>& counts, Activation activation, const Tensor& layout = {});
+             Activation activation, int32_t num_rows);
+
+  // Takes up the layout that an earlier pass found.
+  ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
+             Activation activation, const Tensor& layout);
 
   // The results of SortSlots. They share one tensor, since each output costs Paddle microseconds.
   const Tensor& layout() const { return layout_; }
@@ -40,7 +43,8 @@ class ExpertPass {
   void Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertGrads& grads) const;
 
  private:
-  void SortByExpert();
+  ExpertPass(const Device&, const ExpertInputs&, const Tensor& ids, Activation);
+
   Tensor ProjectUp(const Tensor& pre_activation) const;
   Tensor BackpropDown(Rows y_grads, const Tensor& pre_activation, const ExpertGrads& grads) const;
   void BackpropUp(Rows pre_activation_grads, const ExpertGrads& grads) const;
@@ -48,9 +52,9 @@ class ExpertPass {
 
   int64_t score_words() const { return dtype_ == DType::kFloat64 ? 2 : 1; }
   void* row_scores() const { return Data(layout_); }
-  int32_t* slot_rows() const { return Data<int32_t>(layout_) + score_words() * num_slots_; }
-  int32_t* row_tokens() const { return slot_rows() + num_slots_; }
-  int32_t* offsets() const { return row_tokens() + num_slots_; }
+  int32_t* row_tokens() const { return Data<int32_t>(layout_) + score_words() * num_rows_; }
+  int32_t* slot_rows() const { return row_tokens() + num_rows_; }
+  int32_t* offsets() const { return slot_rows() + num_slots_; }
 
   Tensor NewRows(int32_t width) const { return device_.Empty({num_rows_, width}, in_.x.dtype()); }
   Groups groups() const { return {offsets(), num_experts_, num_rows_}; }
@@ -61,7 +65,8 @@ class ExpertPass {
   Tensor ids_;
   Activation activation_;
   DType dtype_;
-  int32_t num_experts_, d_hidden_, d_model_, d_up_, top_k_, num_slots_, num_rows_;
+  int32_t num_experts_, d_hidden_, d_model_, d_up_, top_k_, num_slots_;
+  int32_t num_rows_ = 0;
   Tensor layout_;
 };
 

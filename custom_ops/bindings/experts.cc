@@ -38,7 +38,6 @@ Tensors InputsOn(const Device& device, Tensors list) {
 // What the forward pass keeps, besides its differentiable inputs.
 struct Kept {
   Tensor ids;
-  Optional<Tensor> counts;
   Tensor pre_activation;
   Tensor layout;
 };
@@ -54,7 +53,7 @@ Tensors Gradients(const Tensors& given, const Kept& kept, const Tensor& y_grad,
   const Tensors results = device.NewGradients(inputs, wanted_grads);
   ExpertGrads grads{Named(results), !weight_sums.empty()};
   if (grads.adds_to_weights) grads.up_weight = weight_sums[0], grads.down_weight = weight_sums[1];
-  ExpertPass(device, Named(inputs), kept.ids, kept.counts, ParseActivation(activation), kept.layout)
+  ExpertPass(device, Named(inputs), kept.ids, ParseActivation(activation), kept.layout)
       .Backward(device.Input("the gradient of y", y_grad), kept.pre_activation, grads);
   return results;
 }
@@ -93,6 +92,7 @@ struct Experts {
     return {x, x, DataType::INT32};
   }
 
+  // `counts`, of each expert's slots, are on the host. They save the memory for dropped ones.
   static Tensors Forward(const Tensor& x, const Tensor& scores, const Tensor& up,
                          const Tensor& down, const Bias&... biases, const Tensor& ids,
                          const Optional<Tensor>& counts, const std::string& activation,
@@ -103,7 +103,8 @@ struct Experts {
     InferDtypes(x.dtype(), scores.dtype(), up.dtype(), down.dtype(), biases.dtype()..., ids.dtype(),
                 DtypeOf(counts));
     const ExpertPass pass(device, Named(InputsOn(device, {x, scores, up, down, biases...})),
-                          device.Input("ids", ids), counts, ParseActivation(activation));
+                          device.Input("ids", ids), ParseActivation(activation),
+                          counts ? Total(ReadIntegers(*counts)) : ids.numel());
     const Tensor pre_activation = pass.NewPreActivation(keep_pre_activation);
     const Tensor y = pass.Forward(pre_activation);
     return {y, pre_activation, pass.layout()};
@@ -111,20 +112,20 @@ struct Experts {
 
   static Tensors Backward(const Tensor& x, const Tensor& scores, const Tensor& up,
                           const Tensor& down, const Bias&... biases, const Tensor& ids,
-                          const Optional<Tensor>& counts, const Tensor& pre_activation,
-                          const Tensor& layout, const Tensor& y_grad, const std::string& activation,
-                          bool /*keep_pre_activation*/, bool portable, int wanted_grads) {
-    return Gradients({x, scores, up, down, biases...}, {ids, counts, pre_activation, layout},
-                     y_grad, activation, portable, wanted_grads);
+                          const Tensor& pre_activation, const Tensor& layout, const Tensor& y_grad,
+                          const std::string& activation, bool /*keep_pre_activation*/,
+                          bool portable, int wanted_grads) {
+    return Gradients({x, scores, up, down, biases...}, {ids, pre_activation, layout}, y_grad,
+                     activation, portable, wanted_grads);
   }
 };
 
 // The backward pass as an operator in its own right, which adds the two weights' gradients to
 // float32 sums, in place. Those exist only once the backward pass runs, so Python calls it then.
-Tensors AddGradients(const Tensors& inputs, const Tensor& ids, const Optional<Tensor>& counts,
-                     const Tensor& pre_activation, const Tensor& layout, const Tensor& y_grad,
-                     const Optional<Tensor>& up_sum, const Optional<Tensor>& down_sum,
-                     const std::string& activation, bool portable, int wanted_grads) {
+Tensors AddGradients(const Tensors& inputs, const Tensor& ids, const Tensor& pre_activation,
+                     const Tensor& layout, const Tensor& y_grad, const Optional<Tensor>& up_sum,
+                     const Optional<Tensor>& down_sum, const std::string& activation, bool portable,
+                     int wanted_grads) {
   const auto sum = [&](const Optional<Tensor>& given, const Tensor& weight) {
     if (!given) return Tensor();
     RequireShape("main_grad", given->shape(), weight.shape());
@@ -134,8 +135,8 @@ Tensors AddGradients(const Tensors& inputs, const Tensor& ids, const Optional<Te
   };
   const ExpertInputs in = Named(inputs);
   const Tensors sums{sum(up_sum, in.up_weight), sum(down_sum, in.down_weight)};
-  Tensors grads = Gradients(inputs, {ids, counts, pre_activation, layout}, y_grad, activation,
-                            portable, wanted_grads, sums);
+  Tensors grads = Gradients(inputs, {ids, pre_activation, layout}, y_grad, activation, portable,
+                            wanted_grads, sums);
   grads.resize(std::size(kInputNames), Allocate({0}, in.x.dtype(), in.x.place()));
   return grads;
 }
@@ -156,8 +157,7 @@ PD_BUILD_OP(paddle_moe_experts)
     .MOE_SET_FUNCTIONS(PlainExperts, /*num_outputs=*/3);
 
 PD_BUILD_GRAD_OP(paddle_moe_experts)
-    .Inputs({"X", "Scores", "Up", "Down", "Ids", paddle::Optional("Counts"), "PreActivation",
-             "Layout", paddle::Grad("Y")})
+    .Inputs({"X", "Scores", "Up", "Down", "Ids", "PreActivation", "Layout", paddle::Grad("Y")})
     .Attrs(MOE_ATTRIBUTES)
     .Outputs({paddle::Grad("X"), paddle::Grad("Scores"), paddle::Grad("Up"), paddle::Grad("Down")})
     .SetKernelFn(PD_KERNEL(paddle_moe::PlainExperts::Backward));
@@ -169,16 +169,16 @@ PD_BUILD_OP(paddle_moe_biased_experts)
     .MOE_SET_FUNCTIONS(BiasedExperts, /*num_outputs=*/3);
 
 PD_BUILD_GRAD_OP(paddle_moe_biased_experts)
-    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids", paddle::Optional("Counts"),
-             "PreActivation", "Layout", paddle::Grad("Y")})
+    .Inputs({"X", "Scores", "Up", "Down", "UpBias", "DownBias", "Ids", "PreActivation", "Layout",
+             paddle::Grad("Y")})
     .Attrs(MOE_ATTRIBUTES)
     .Outputs({paddle::Grad("X"), paddle::Grad("Scores"), paddle::Grad("Up"), paddle::Grad("Down"),
               paddle::Grad("UpBias"), paddle::Grad("DownBias")})
     .SetKernelFn(PD_KERNEL(paddle_moe::BiasedExperts::Backward));
 
 PD_BUILD_OP(paddle_moe_backprop_experts)
-    .Inputs({paddle::Vec("Inputs"), "Ids", paddle::Optional("Counts"), "PreActivation", "Layout",
-             "YGrad", paddle::Optional("UpSum"), paddle::Optional("DownSum")})
+    .Inputs({paddle::Vec("Inputs"), "Ids", "PreActivation", "Layout", "YGrad",
+             paddle::Optional("UpSum"), paddle::Optional("DownSum")})
     .Attrs({"activation: std::string", "portable: bool", "wanted_grads: int"})
     .Outputs({"XGrad", "ScoreGrads", "UpGrad", "DownGrad", "UpBiasGrad", "DownBiasGrad"})
     .SetKernelFn(PD_KERNEL(paddle_moe::AddGradients));

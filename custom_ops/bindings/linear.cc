@@ -57,8 +57,8 @@ Tensors Backward(const Tensor& x, const Tensor& weight, const Tensor& bias, cons
                                       .groups = linear.groups,
                                       .tokens = {Data(linear.input), linear.d_in},
                                       .rows = rows,
-                                      .output = Data(grads[1])});
-  linear.device.Launch(BiasGradient{linear.dtype, linear.groups, rows, nullptr, Data(grads[2])});
+                                      .output = Data(grads[1]),
+                                      .row_sums = Data(grads[2])});
   return grads;
 }
 

@@ -41,16 +41,25 @@ using phi::distributed::NCCLCommContext;
 constexpr uint32_t kGlooTag = 0x7ffffff0;
 constexpr int kGlooSum = 0;
 
+auto& Contexts() { return phi::distributed::CommContextManager::GetInstance(); }
+
+std::string KeyOf(int group_id, bool by_gloo) {
+  return by_gloo ? std::to_string(group_id) : "nccl_ids/" + std::to_string(group_id) + "/0";
+}
+
 }  // namespace
+
+Tensor OnGroupsDevice(const Tensor& tensor, int group_id) {
+  if (tensor.numel() > 0 || !Contexts().Has(KeyOf(group_id, /*by_gloo=*/false))) return tensor;
+  return Allocate({0}, tensor.dtype(), paddle::DefaultGPUPlace());
+}
 
 Peers::Peers(const Device& device, int group_id) : device_(device) {
   if (group_id != kAlone) {
-    const std::string id = std::to_string(group_id);
-    const std::string key = device.IsCpu() ? id : "nccl_ids/" + id + "/0";
-    const auto& contexts = phi::distributed::CommContextManager::GetInstance();
-    Require(contexts.Has(key), "group ", id, " cannot carry tensors that are on ", device.place(),
-            ": those on a CPU need the gloo backend, and those on a GPU need NCCL");
-    context_ = contexts.Get(key);
+    const std::string key = KeyOf(group_id, device.IsCpu());
+    Require(Contexts().Has(key), "group ", group_id, " cannot carry tensors that are on ",
+            device.place(), ": those on a CPU need the gloo backend, and those on a GPU need NCCL");
+    context_ = Contexts().Get(key);
     rank_ = context_->GetRank(), size_ = context_->GetSize();
   }
   sends_.resize(size_);

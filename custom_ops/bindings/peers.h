@@ -12,6 +12,9 @@ class CommContext;
 
 namespace paddle_moe {
 
+// A tensor on the device that `tensor` is sent from. Paddle may leave an empty one on the CPU.
+Tensor OnGroupsDevice(const Tensor& tensor, int group_id);
+
 class Peers {
  public:
   static constexpr int kAlone = -1;                  // In place of a group's id.

@@ -8,10 +8,23 @@ namespace {
 
 constexpr const char* kInputNames[] = {"x", "the router's weight", "the router's bias"};
 
-// The operator's attributes, in their order.
+// They come as one list, since Paddle parses each attribute's name anew in every call.
+using Numbered = std::vector<float>;
+
 struct Settings {
+  static Settings From(const Numbered& list) {
+    const auto whole = [&](int i) { return static_cast<int>(list.at(i)); };
+    const auto flag = [&](int i) { return list.at(i) != 0; };
+    return {whole(0),   static_cast<Scoring>(whole(1)),
+            flag(2),    list.at(3),
+            whole(4),   whole(5),
+            list.at(6), flag(7),
+            list.at(8), list.at(9),
+            flag(10),   whole(11)};
+  }
+
   int top_k;
-  int scoring;
+  Scoring scoring;
   bool renormalize;
   float scale;
   int num_groups;
@@ -23,13 +36,6 @@ struct Settings {
   bool portable;
   int wanted_grads;
 };
-
-std::vector<std::string> Attributes() {
-  return {
-      "top_k: int",      "scoring: int",    "renormalize: bool",     "scale: float",
-      "num_groups: int", "top_groups: int", "balance_weight: float", "balance_by_sequence: bool",
-      "z_weight: float", "jitter: float",   "portable: bool",        "wanted_grads: int"};
-}
 
 // From x and the parameters, or from their gradients.
 RouterInputs Named(Tensors list) {
@@ -48,7 +54,7 @@ RouterPass PassOn(const Device& device, Tensors list, const Optional<Tensor>& se
                       .num_tokens = num_tokens,
                       .num_experts = static_cast<int32_t>(inputs.weight.dims()[1]),
                       .top_k = settings.top_k,
-                      .scoring = static_cast<Scoring>(settings.scoring),
+                      .scoring = settings.scoring,
                       .renormalize = settings.renormalize,
                       .scale = settings.scale,
                       .num_groups = settings.num_groups,
@@ -59,94 +65,93 @@ RouterPass PassOn(const Device& device, Tensors list, const Optional<Tensor>& se
   return {device, inputs, gating, device.Input("the jitter's seed", seed), settings.jitter};
 }
 
-template <typename... Attribute>
-struct WithAttributes {
-  // `Bias` is nothing, or one tensor.
-  template <typename... Bias>
-  struct Router {
-    static Shapes InferShapes(const Shape& x, const Shape& weight, const Each<Bias, Shape>&... bias,
-                              const Optional<Shape>& loss_scale, const Optional<Shape>& /*seed*/,
-                              const Optional<Shape>& selection_bias, const Optional<Shape>& mask,
-                              const Optional<Shape>& tally, Attribute... attributes) {
-      const Settings settings{attributes...};
-      RequireRank("the router's weight", weight, 2);
-      const int64_t num_experts = weight[1];
-      RequireBetween("d_model", weight[0], 1, kMaxWidth);
-      RequireBetween("num_experts", num_experts, 1, kMaxExperts);
-      RequireBetween("num_groups", settings.num_groups, 1, kMaxExpertGroups);
-      Require(num_experts % settings.num_groups == 0, "num_groups must divide num_experts");
-      RequireBetween("top_k", settings.top_k, 1, num_experts);
-      RequireTokens(x, weight[0]);
-      (RequireShape("the router's bias", bias, {num_experts}), ...);
-      if (loss_scale) RequireShape("the auxiliary loss scale", *loss_scale, {1});
-      if (selection_bias) RequireShape("selection_bias", *selection_bias, {num_experts});
-      if (mask) RequireShape("mask", *mask, {x.begin(), x.end() - 1});
-      if (tally) RequireShape("the tally", *tally, {num_experts + kNumTallyFields});
-      const Shape slots = WithWidth(x, settings.top_k);
-      RequireSlotCount("the routing of x", slots);
-      return {slots, slots, {}, {-1, -1}, {-1}};
-    }
+// `Bias` is nothing, or one tensor.
+template <typename... Bias>
+struct Router {
+  static Shapes InferShapes(const Shape& x, const Shape& weight, const Each<Bias, Shape>&... bias,
+                            const Optional<Shape>& loss_scale, const Optional<Shape>& /*seed*/,
+                            const Optional<Shape>& selection_bias, const Optional<Shape>& mask,
+                            const Optional<Shape>& tally, const Numbered& attribute) {
+    const Settings settings = Settings::From(attribute);
+    RequireRank("the router's weight", weight, 2);
+    const int64_t num_experts = weight[1];
+    RequireBetween("d_model", weight[0], 1, kMaxWidth);
+    RequireBetween("num_experts", num_experts, 1, kMaxExperts);
+    RequireBetween("num_groups", settings.num_groups, 1, kMaxExpertGroups);
+    Require(num_experts % settings.num_groups == 0, "num_groups must divide num_experts");
+    RequireBetween("top_k", settings.top_k, 1, num_experts);
+    RequireTokens(x, weight[0]);
+    (RequireShape("the router's bias", bias, {num_experts}), ...);
+    if (loss_scale) RequireShape("the auxiliary loss scale", *loss_scale, {1});
+    if (selection_bias) RequireShape("selection_bias", *selection_bias, {num_experts});
+    if (mask) RequireShape("mask", *mask, {x.begin(), x.end() - 1});
+    if (tally) RequireShape("the tally", *tally, {num_experts + kNumTallyFields});
+    const Shape slots = WithWidth(x, settings.top_k);
+    RequireSlotCount("the routing of x", slots);
+    return {slots, slots, {}, {-1, -1}, {-1}};
+  }
 
-    static Dtypes InferDtypes(DataType x, DataType weight, Each<Bias, DataType>... bias,
-                              const Optional<DataType>& loss_scale, const Optional<DataType>& seed,
-                              const Optional<DataType>& selection_bias,
-                              const Optional<DataType>& mask, const Optional<DataType>& tally) {
-      RequireReals("x", x);
-      RequireDtypeOfX("the router's weight", weight, x);
-      (RequireDtypeOfX("the router's bias", bias, x), ...);
-      Require(!loss_scale || *loss_scale == Widened(*loss_scale),
-              "the auxiliary loss scale must be float32 or float64");
-      RequireDtype("the jitter's seed", seed, DataType::INT64);
-      RequireDtype("selection_bias", selection_bias, DataType::FLOAT32);
-      RequireDtype("mask", mask, DataType::BOOL);
-      RequireDtype("the tally", tally, DataType::FLOAT64);
-      return {DataType::INT64, Widened(x), Widened(x), Widened(x), DataType::INT32};
-    }
+  static Dtypes InferDtypes(DataType x, DataType weight, Each<Bias, DataType>... bias,
+                            const Optional<DataType>& loss_scale, const Optional<DataType>& seed,
+                            const Optional<DataType>& selection_bias,
+                            const Optional<DataType>& mask, const Optional<DataType>& tally) {
+    RequireReals("x", x);
+    RequireDtypeOfX("the router's weight", weight, x);
+    (RequireDtypeOfX("the router's bias", bias, x), ...);
+    Require(!loss_scale || *loss_scale == Widened(*loss_scale),
+            "the auxiliary loss scale must be float32 or float64");
+    RequireDtype("the jitter's seed", seed, DataType::INT64);
+    RequireDtype("selection_bias", selection_bias, DataType::FLOAT32);
+    RequireDtype("mask", mask, DataType::BOOL);
+    RequireDtype("the tally", tally, DataType::FLOAT64);
+    return {DataType::INT64, Widened(x), Widened(x), Widened(x), DataType::INT32};
+  }
 
-    // Adds to the tally, in place.
-    static Tensors Forward(const Tensor& x, const Tensor& weight, const Bias&... bias,
-                           const Optional<Tensor>& loss_scale, const Optional<Tensor>& seed,
-                           const Optional<Tensor>& selection_bias, const Optional<Tensor>& mask,
-                           const Optional<Tensor>& tally, Attribute... attributes) {
-      const Settings settings{attributes...};
-      const Device device("x", x, settings.portable);
-      InferShapes(x.shape(), weight.shape(), bias.shape()..., ShapeOf(loss_scale), ShapeOf(seed),
-                  ShapeOf(selection_bias), ShapeOf(mask), ShapeOf(tally), attributes...);
-      InferDtypes(x.dtype(), weight.dtype(), bias.dtype()..., DtypeOf(loss_scale), DtypeOf(seed),
-                  DtypeOf(selection_bias), DtypeOf(mask), DtypeOf(tally));
-      device.Input("the auxiliary loss scale", loss_scale);
-      const Tensor loss = device.Empty({}, Widened(x.dtype()));
-      const Decision decision =
-          PassOn(device, {x, weight, bias...}, seed, settings)
-              .Forward(device.Input("selection_bias", selection_bias), device.Input("mask", mask),
-                       device.Input("the tally", tally), loss);
-      return {decision.ids, decision.scores, loss, decision.logits, decision.counts};
-    }
+  // Adds to the tally, in place.
+  static Tensors Forward(const Tensor& x, const Tensor& weight, const Bias&... bias,
+                         const Optional<Tensor>& scale_or_none,
+                         const Optional<Tensor>& seed_or_none,
+                         const Optional<Tensor>& selection_bias, const Optional<Tensor>& mask,
+                         const Optional<Tensor>& tally, const Numbered& attribute) {
+    const Optional<Tensor> loss_scale = IfGiven(scale_or_none), seed = IfGiven(seed_or_none);
+    const Settings settings = Settings::From(attribute);
+    const Device device("x", x, settings.portable);
+    InferShapes(x.shape(), weight.shape(), bias.shape()..., ShapeOf(loss_scale), ShapeOf(seed),
+                ShapeOf(selection_bias), ShapeOf(mask), ShapeOf(tally), attribute);
+    InferDtypes(x.dtype(), weight.dtype(), bias.dtype()..., DtypeOf(loss_scale), DtypeOf(seed),
+                DtypeOf(selection_bias), DtypeOf(mask), DtypeOf(tally));
+    device.Input("the auxiliary loss scale", loss_scale);
+    const Tensor loss = device.Empty({}, Widened(x.dtype()));
+    const Decision decision =
+        PassOn(device, {x, weight, bias...}, seed, settings)
+            .Forward(device.Input("selection_bias", selection_bias), device.Input("mask", mask),
+                     device.Input("the tally", tally), loss);
+    return {decision.ids, decision.scores, loss, decision.logits, decision.counts};
+  }
 
-    // Given a loss scale, the auxiliary loss is back-propagated as though that were its gradient.
-    static Tensors Backward(const Tensor& x, const Tensor& weight, const Bias&... bias,
-                            const Optional<Tensor>& loss_scale, const Optional<Tensor>& seed,
-                            const Tensor& ids, const Tensor& scores, const Tensor& logits,
-                            const Tensor& counts, const Tensor& score_grads,
-                            const Tensor& loss_grad, Attribute... attributes) {
-      const Settings settings{attributes...};
-      const Device device("x", x, settings.portable);
-      const Tensor& loss_factor = loss_scale ? *loss_scale : loss_grad;
-      if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
-      if (Data(loss_factor)) device.Input("the gradient of the auxiliary loss", loss_factor);
-      const Tensors inputs{x, weight, bias...};
-      const Tensors grads = device.NewGradients(inputs, settings.wanted_grads);
-      PassOn(device, inputs, seed, settings)
-          .Backward({ids, scores, logits, counts}, score_grads, loss_factor, Named(grads));
-      return grads;
-    }
-  };
+  // Given a loss scale, the auxiliary loss is back-propagated as though that were its gradient.
+  static Tensors Backward(const Tensor& x, const Tensor& weight, const Bias&... bias,
+                          const Optional<Tensor>& scale_or_none,
+                          const Optional<Tensor>& seed_or_none, const Tensor& ids,
+                          const Tensor& scores, const Tensor& logits, const Tensor& counts,
+                          const Tensor& score_grads, const Tensor& loss_grad,
+                          const Numbered& attribute) {
+    const Optional<Tensor> loss_scale = IfGiven(scale_or_none), seed = IfGiven(seed_or_none);
+    const Settings settings = Settings::From(attribute);
+    const Device device("x", x, settings.portable);
+    const Tensor& loss_factor = loss_scale ? *loss_scale : loss_grad;
+    if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
+    if (Data(loss_factor)) device.Input("the gradient of the auxiliary loss", loss_factor);
+    const Tensors inputs{x, weight, bias...};
+    const Tensors grads = device.NewGradients(inputs, settings.wanted_grads);
+    PassOn(device, inputs, seed, settings)
+        .Backward({ids, scores, logits, counts}, score_grads, loss_factor, Named(grads));
+    return grads;
+  }
 };
 
-using Routers =
-    WithAttributes<int, int, bool, float, int, int, float, bool, float, float, bool, int>;
-using PlainRouter = Routers::Router<>;
-using BiasedRouter = Routers::Router<Tensor>;
+using PlainRouter = Router<>;
+using BiasedRouter = Router<Tensor>;
 
 }  // namespace
 }  // namespace paddle_moe
@@ -160,24 +165,24 @@ using BiasedRouter = Routers::Router<Tensor>;
 
 PD_BUILD_OP(paddle_moe_router)
     .Inputs({"X", "Weight", MOE_FORWARD_INPUTS})
-    .Attrs(paddle_moe::Attributes())
+    .Attrs({"settings: std::vector<float>"})
     .Outputs({"Ids", "Scores", "Loss", "Logits", "Counts"})
     .MOE_SET_FUNCTIONS(PlainRouter, /*num_outputs=*/5);
 
 PD_BUILD_GRAD_OP(paddle_moe_router)
     .Inputs({"X", "Weight", MOE_BACKWARD_INPUTS})
-    .Attrs(paddle_moe::Attributes())
+    .Attrs({"settings: std::vector<float>"})
     .Outputs({paddle::Grad("X"), paddle::Grad("Weight")})
     .SetKernelFn(PD_KERNEL(paddle_moe::PlainRouter::Backward));
 
 PD_BUILD_OP(paddle_moe_biased_router)
     .Inputs({"X", "Weight", "Bias", MOE_FORWARD_INPUTS})
-    .Attrs(paddle_moe::Attributes())
+    .Attrs({"settings: std::vector<float>"})
     .Outputs({"Ids", "Scores", "Loss", "Logits", "Counts"})
     .MOE_SET_FUNCTIONS(BiasedRouter, /*num_outputs=*/5);
 
 PD_BUILD_GRAD_OP(paddle_moe_biased_router)
     .Inputs({"X", "Weight", "Bias", MOE_BACKWARD_INPUTS})
-    .Attrs(paddle_moe::Attributes())
+    .Attrs({"settings: std::vector<float>"})
     .Outputs({paddle::Grad("X"), paddle::Grad("Weight"), paddle::Grad("Bias")})
     .SetKernelFn(PD_KERNEL(paddle_moe::BiasedRouter::Backward));

@@ -29,7 +29,7 @@ struct NumberCount {
 };
 
 struct AssignPos {
-  static Shapes InferShapes(const Shape& x, const Shape& cum_count) {
+  static Shapes InferShapes(const Shape& x, const Shape& cum_count, bool /*trims*/) {
     RequireSlotCount("x", x);
     RequireRank("cum_count", cum_count, 1);
     if (cum_count[0] >= 0) RequireBetween("the length of cum_count", cum_count[0], 1, kMaxExperts);
@@ -42,8 +42,9 @@ struct AssignPos {
     return {cum_count};
   }
 
-  static Tensors Forward(const Tensor& x, const Tensor& cum_count) {
-    InferShapes(x.shape(), cum_count.shape());
+  // Unless it `trims`, it does not wait for the device, and the result ends in unset values.
+  static Tensors Forward(const Tensor& x, const Tensor& cum_count, bool trims) {
+    InferShapes(x.shape(), cum_count.shape(), trims);
     const Device device("x", x);
     device.Input("cum_count", cum_count);
     const int64_t num_experts = cum_count.numel();
@@ -54,6 +55,7 @@ struct AssignPos {
                             .top_k = 1,
                             .offsets = Data<int32_t>(offsets),
                             .row_tokens = AsIntegers(positions)});
+    if (!trims) return {positions};
 
     // The result's length has to come to the host anyway, so the counts are checked for free.
     const Numbers claimed_ends = ReadIntegers(cum_count), found = ReadIntegers(offsets);
@@ -178,6 +180,7 @@ PD_BUILD_OP(paddle_moe_number_count)
 
 PD_BUILD_OP(paddle_moe_assign_pos)
     .Inputs({"X", "CumCount"})
+    .Attrs({"trims: bool"})
     .Outputs({"Positions"})
     .MOE_SET_FUNCTIONS(AssignPos, /*num_outputs=*/1);
 

@@ -43,10 +43,9 @@ Tensors Sort(const Tensor& ids, const Optional<Tensor>& known_counts, int num_ex
 
 // Row i of the result is the sum of the rows x[index[i, :]], leaving out -1.
 Tensors SumRows(const Tensor& x, const Tensor& index) {
-  const Device device("x", x);
+  const Device device("ids", index);  // Not x, which may be empty and so on any device.
   const Tensor sums = device.Empty(WithWidth(index.shape(), x.shape().back()), x.dtype());
-  device.SumRows(device.Input("x", x), Data<int32_t>(device.Input("ids", index)),
-                 index.shape().back(), sums);
+  device.SumRows(device.Input("x", x), Data<int32_t>(index), index.shape().back(), sums);
   return {sums};
 }
 

@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "kernels/activation.h"
+#include "kernels/reduce.h"
 #include "kernels/task.h"
 
 namespace paddle_moe {
@@ -64,7 +65,10 @@ struct WeightGradient {
   Rows rows;  // Takes no index.
   void* output;
   bool transposed = false;
-  bool adds = false;  // To what the output holds, which is then wide.
+  bool adds = false;         // To what the output holds, which is then wide.
+  void* row_sums = nullptr;  // [groups, width of rows]; optional. Needs offsets, and no transpose.
+
+  BiasGradient RowSumsAlone() const { return {dtype, groups, rows, nullptr, row_sums}; }
 };
 
 void Run(const Project&, Cpu);

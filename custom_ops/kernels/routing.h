@@ -34,7 +34,9 @@ struct SortSlots {
 
   MOE_HOST_DEVICE void Record(int32_t slot, int32_t /*expert*/, int32_t row) const {
     if (slot_rows) slot_rows[slot] = row;
-    if (row < 0) return;
+    if (row >= 0) RecordRow(slot, row);
+  }
+  MOE_HOST_DEVICE void RecordRow(int32_t slot, int32_t row) const {
     row_tokens.Set(row, top_k == 1 ? slot : slot / top_k);
     if (row_scores.data) row_scores.Set(row, scores[slot]);
   }

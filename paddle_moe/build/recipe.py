@@ -16,6 +16,7 @@ from .target import SOURCES, BuildError, Target
 
 LIBRARY = "library.so"
 HOPPER = 90
+HOPPER_TOOLKIT = (12, 1)  # Older ones build only the portable kernels.
 
 _COMMON_FLAGS = ["-std=c++17", "-DNDEBUG", f"-I{SOURCES}"]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall"]
@@ -48,7 +49,7 @@ def write_recipe(target: Target, ninja: ninja_syntax.Writer) -> None:
         link += [*_toolkit_flags(nvcc, "LIBRARIES"), "-lcudart_static", "-lrt", "-lpthread"]
 
         cuda = [nvcc, *_COMMON_FLAGS, "-O3", "-ccbin", cxx, "-Xcompiler", ",".join(_HOST_FLAGS)]
-        if HOPPER in target.archs:
+        if HOPPER in target.archs and _release(nvcc) >= HOPPER_TOOLKIT:
             cuda.append("-DPADDLE_MOE_WITH_SM90")
             compile_all("sm90", "kernels/sm90/*.cu", [*cuda, _gencode("90a")])
         for folder in ("portable", "cuda"):
@@ -80,6 +81,14 @@ def _toolkit_flags(nvcc: str, variable: str) -> list[str]:
     # nvcc knows where its toolkit is; its own path may be that of a wrapper.
     plan = subprocess.getoutput(shlex.join([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]))
     return shlex.split(" ".join(re.findall(rf"^#\$ \w*{variable}=(.*)", plan, re.M)))
+
+
+def _release(nvcc: str) -> tuple[int, ...]:
+    report = subprocess.getoutput(shlex.join([nvcc, "--version"]))
+    found = re.search(r"release (\d+)\.(\d+)", report)
+    if found is None:
+        raise BuildError(f"{nvcc} --version names no release: {report}")
+    return tuple(map(int, found.groups()))
 
 
 def _find_nvcc() -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import paddle
 from paddle import Tensor, nn
+from paddle.distributed.communication.group import Group
 
 from .. import MoE, RouterOptions
 from .text import VOCABULARY
@@ -18,12 +19,19 @@ NUM_HEADS = 4
 class Block(nn.Layer):
     """Causal self-attention, then experts."""
 
-    def __init__(self) -> None:
+    def __init__(self, ep_group: Group | None) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(WIDTH)
         self.attention = nn.MultiHeadAttention(WIDTH, NUM_HEADS)
         self.moe_norm = nn.LayerNorm(WIDTH)
-        self.moe = MoE(WIDTH, WIDTH, NUM_EXPERTS, top_k=2, router=RouterOptions(balance_loss=0.01))
+        self.moe = MoE(
+            WIDTH,
+            WIDTH,
+            NUM_EXPERTS,
+            top_k=2,
+            ep_group=ep_group,
+            router=RouterOptions(balance_loss=0.01),
+        )
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         """Map `[batch, length, WIDTH]` to the same shape."""
@@ -34,11 +42,11 @@ class Block(nn.Layer):
 class LanguageModel(nn.Layer):
     """Predicts each next byte."""
 
-    def __init__(self) -> None:
+    def __init__(self, ep_group: Group | None) -> None:
         super().__init__()
         self.byte_embedding = nn.Embedding(VOCABULARY, WIDTH)
         self.position_embedding = nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.LayerList([Block() for _ in range(NUM_BLOCKS)])
+        self.blocks = nn.LayerList([Block(ep_group) for _ in range(NUM_BLOCKS)])
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, VOCABULARY)
 

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import paddle.distributed as dist
 from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.utils import recompute
@@ -16,6 +15,7 @@ from ..capacity import Senders
 from ..checks import require_choice, require_tensors
 from ..compat import IS_PADDLE_3
 from ..ops.ranks import Ranks, ranks_of
+from ..ops.transport import gather_objects
 from ..tensor_split import TensorSplit
 from .gate import BaseGate, GShardGate, NaiveGate, SwitchGate
 
@@ -88,8 +88,7 @@ class MoELayer(nn.Layer):
 
 
 def _one_of_each_batch(ranks: Ranks, tensor_ranks: Ranks) -> Senders:
-    batches: list[int] = []
-    dist.all_gather_object(batches, tensor_ranks.members[0], ranks.group)
+    batches = gather_objects(tensor_ranks.members[0], ranks)
     return Senders.of_batches(ranks.id, batches, tensor_ranks.members[0])
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
 
 from ..checks import require_tensors
-from ..compat import dtype_name, in_backward, same_in_every_mode
+from ..compat import dtype_name, in_backward, keepable, same_in_every_mode
 from .library import native, run_op
 from .main_grad import ExpertsIntoMainGrad, has_main_grad
 from .precision import autocast, compute_dtype, widened
@@ -33,8 +33,7 @@ class Routing(NamedTuple):
 def route(
     x: Tensor,
     parameters: list[Tensor],
-    settings: list[Any],
-    *,
+    settings: list[float],
     loss_scale: Tensor | None = None,
     detach_loss: bool = False,
     selection_bias: Tensor | None = None,
@@ -58,8 +57,15 @@ def route(
         loss_scale = widened(loss_scale, x)
     ids, scores, loss, *_ = run_op(
         "paddle_moe_router" if len(parameters) == 1 else "paddle_moe_biased_router",
-        [*autocast([x, *parameters]), loss_scale, seed, selection_bias, mask, tally],
-        [*settings, wanted],
+        [
+            *autocast([x, *parameters]),
+            keepable(loss_scale),
+            keepable(seed),
+            selection_bias,
+            mask,
+            tally,
+        ],
+        [[*settings, float(wanted)]],
     )
     ids.stop_gradient = True
     if detach_loss:
@@ -73,8 +79,7 @@ def run_experts(
     ids: Tensor,
     scores: Tensor,
     parameters: list[Tensor],
-    *,
-    counts: Tensor | None = None,
+    counts: Tensor | None,
     activation: str,
     training: bool,
     portable: bool,
@@ -106,6 +111,9 @@ def gemm_path(x: Tensor, d_hidden: int, *, portable: bool) -> str:
 
 def _wanted_grads(activations: Sequence[Tensor], parameters: Sequence[Tensor]) -> int:
     # While a program is being built, an activation's gradient can still be asked for later.
-    wanted = [not (t.stop_gradient and paddle.in_dynamic_mode()) for t in activations]
-    wanted += [not t.stop_gradient for t in parameters]
-    return sum(flag << position for position, flag in enumerate(wanted))
+    always, wanted = not paddle.in_dynamic_mode(), 0
+    for parameter in reversed(parameters):
+        wanted = 2 * wanted + (not parameter.stop_gradient)
+    for activation in reversed(activations):
+        wanted = 2 * wanted + (always or not activation.stop_gradient)
+    return wanted

@@ -14,17 +14,13 @@ from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 from ..build.cache import library_for
 from ..build.target import Paddle, target_for
 from ..compat import call_op
-
-
-def _cards() -> tuple[int, ...]:
-    cuda = paddle.device.cuda
-    capabilities = map(cuda.get_device_capability, range(cuda.device_count()))
-    return tuple(10 * major + minor for major, minor in capabilities)
+from ..hardware import cards, warn_of_an_unused_gpu
 
 
 def _load() -> ModuleType:
+    warn_of_an_unused_gpu()
     installed = Paddle.at(Path(paddle.__file__).parent)
-    library = library_for(target_for(installed, _cards()))
+    library = library_for(target_for(installed, cards()))
     loader = ExtensionFileLoader("paddle_moe._native", str(library))
     module = loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
     loader.exec_module(module)

@@ -30,7 +30,8 @@ class ExpertsIntoMainGrad(paddle.autograd.PyLayer):
     ) -> Tensor:
         """Run the experts operator `name` on x, the scores and the parameters."""
         y, *kept = run_op(name, [*inputs, ids, counts], attributes)
-        context.attributes, context.counts, context.weights = attributes, counts, inputs[_WEIGHTS]
+        context.attributes, context.weights = attributes, inputs[_WEIGHTS]
+        context.no_grads = [None] if counts is None else [None, None]  # For the ids and counts.
         context.save_for_backward(*inputs, ids, *kept)
         return y
 
@@ -43,11 +44,11 @@ class ExpertsIntoMainGrad(paddle.autograd.PyLayer):
         sums = [_sum_of(weight) for weight in context.weights]
         grads = run_op(
             "paddle_moe_backprop_experts",
-            [inputs, ids, context.counts, pre_activation, layout, y_grad, *sums],
+            [inputs, ids, pre_activation, layout, y_grad, *sums],
             [activation, portable, wanted],
         )
-        unused = [None] if context.counts is None else [None, None]
-        return (*unused, *(grads[i] if wanted >> i & 1 else None for i in range(len(inputs))))
+        kept = (grads[i] if wanted >> i & 1 else None for i in range(len(inputs)))
+        return (*context.no_grads, *kept)
 
 
 def _sum_of(weight: Tensor) -> Tensor | None:

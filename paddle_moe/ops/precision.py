@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import paddle
 from paddle import Tensor
 
 from ..compat import autocast_dtype, dtype_name
@@ -25,7 +24,7 @@ def autocast(tensors: list[Tensor]) -> list[Tensor]:
 
 def widened(factors: Tensor, x: Tensor) -> Tensor:
     """Cast floats to float32, or to float64 if `x` is that."""
-    if factors.dtype == paddle.float32 and x.dtype != paddle.float64:
+    if factors.element_size() == 4 and x.element_size() != 8:  # Quicker to read than the types.
         return factors
     given, wide = dtype_name(factors), "float64" if dtype_name(x) == "float64" else "float32"
     return factors.astype(wide) if given != wide and "float" in given else factors

@@ -44,7 +44,7 @@ def assign_pos(x: Tensor, cum_count: Tensor) -> Tensor:
         `[cum_count[-1]]` indices into the flattened `x`, of the type of `cum_count`.
     """
     require_tensors(x=x, cum_count=cum_count)
-    return _run("assign_pos", [x, cum_count])
+    return _run("assign_pos", [x, cum_count], [True])
 
 
 @same_in_every_mode

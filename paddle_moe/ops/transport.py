@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import pickle
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from ..checks import require_tensors
 from ..compat import dtype_name, same_in_every_mode, without_gradient
 from .precision import autocast, widened
-from .ranks import run_on_group
+from .ranks import Ranks, run_on_group
+
+Value = TypeVar("Value")
 
 
 class Parcels(NamedTuple):
@@ -65,6 +71,21 @@ def join_shares(share: Tensor, like: Tensor, group_id: int) -> Tensor:
 def sum_over_ranks(x: Tensor, group_id: int) -> Tensor:
     """Return the sum of every rank's `x`. It has no gradient."""
     return without_gradient(run_on_group("sum_over_ranks", [x], group_id)[0])
+
+
+def gather_objects(value: Value, ranks: Ranks) -> list[Value]:
+    """Return every rank's value, in order. Dygraph only."""
+
+    def gather_rows(row: NDArray[Any]) -> NDArray[Any]:
+        like = paddle.empty([ranks.size, 1], "int32")
+        return join_shares(paddle.to_tensor(row[None]), like, ranks.id).numpy()
+
+    if ranks.size == 1:
+        return [value]
+    content = np.frombuffer(pickle.dumps(value), "uint8")
+    longest = gather_rows(np.array([len(content)])).max()
+    rows = gather_rows(np.pad(content, (0, longest - len(content))))
+    return [pickle.loads(row.tobytes()) for row in rows]
 
 
 def _run(name: str, inputs: list[Tensor], group_id: int) -> Tensor:

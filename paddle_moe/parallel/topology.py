@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
+from ..ops.transport import gather_objects
 
 Value = TypeVar("Value")
 
@@ -58,11 +58,7 @@ class Topology:
 
     def gather(self, value: Value) -> list[Value]:
         """Return every rank's value, in order. All ranks must call this."""
-        if self.world.size == 1:
-            return [value]
-        values: list[Value] = []
-        dist.all_gather_object(values, value, self.world.group)
-        return values
+        return gather_objects(value, self.world)
 
 
 def hybrid_group() -> Any:

@@ -94,7 +94,8 @@ class _Block:
         require_readable(files)
         if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
             raise TypeError(f"layer must be an integer, got {layer!r}")
-        if not 0 <= layer < (num_layers := config["num_hidden_layers"]):
+        num_layers = config["num_hidden_layers"]
+        if not 0 <= layer < num_layers:
             raise ValueError(f"layer {layer} is out of range: {files.name} has {num_layers} layers")
 
         # A model that was saved without its head has no "model.".

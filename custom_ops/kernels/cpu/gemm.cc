@@ -148,6 +148,7 @@ void Run(const BackpropActivation& task, Cpu) {
 }
 
 void Run(const WeightGradient& task, Cpu) {
+  if (task.row_sums) Run(task.RowSumsAlone(), Cpu{});
   cpu::WithReal(task.dtype, [&](auto real) { SumOuterProducts<decltype(real)>(task); });
 }
 

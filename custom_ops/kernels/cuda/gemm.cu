@@ -72,6 +72,7 @@ void Run(const BackpropActivation& task, const Gpu& gpu) {
 }
 
 void Run(const WeightGradient& task, const Gpu& gpu) {
+  if (task.groups.max_rows == 0 && task.row_sums) Run(task.RowSumsAlone(), gpu);
   if (task.groups.max_rows == 0 && task.adds) return;
   const int64_t size = int64_t{task.tokens.width} * task.rows.width;
   const int num_splits = NumSplits(task);

@@ -1,6 +1,6 @@
 // Each GEMM task as a product and an epilogue. A family of kernels (portable, or Hopper) provides
 //   Multiply<T, kGathers, kTransposed>(groups, input, weights, epilogue, gpu)   ragged rows
-//   Sum<T, kTransposed>(groups, tokens, rows, epilogue, gpu)                    ragged reduction
+//   Sum<T, kTransposed>(task, epilogue, gpu)                                    ragged reduction
 // and gets every task from them. `kGathers` says that the input may have an index.
 #pragma once
 
@@ -66,7 +66,7 @@ struct GemmTasks {
   template <bool kTransposed, typename Epilogue>
   static void Sum(const WeightGradient& task, const Gpu& gpu) {
     const Epilogue epilogue{{task.output, kTransposed ? task.tokens.width : task.rows.width}};
-    Family::template Sum<T, kTransposed>(task.groups, task.tokens, task.rows, epilogue, gpu);
+    Family::template Sum<T, kTransposed>(task, epilogue, gpu);
   }
 };
 

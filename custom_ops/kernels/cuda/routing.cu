@@ -12,6 +12,7 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 // A block keeps counters for this many experts; further ones are another block's (blockIdx.y).
 constexpr int kWindowSize = 1024;
+constexpr int kShortChunk = 2, kLongChunk = 16;  // Slots for each thread.
 
 // What a block cannot know from its own chunk. Null where one block sees everything.
 struct Counts {
@@ -112,9 +113,10 @@ __device__ void RankInWarp(const int32_t (&experts)[kItems], Window window, int3
 }
 
 // Turns the warps' counts into the rank of each warp's first slot of each expert. When sorting,
-// ranks run on from one expert to the next, which makes them rows.
+// ranks run on from one expert to the next, which makes them rows. `totals` gets the block's
+// counts.
 __device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Counts counts,
-                           int32_t* offsets) {
+                           int32_t* offsets, int32_t* totals) {
   __shared__ BlockScan::TempStorage storage;
   int32_t rows_so_far = 0;
   for (int first = offsets ? 0 : window.first; first < window.first + window.size;
@@ -139,7 +141,38 @@ __device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Coun
       counters[w][key] = start;
       start += count;
     }
+    totals[key] = start - counters[0][key];
   }
+}
+
+// In slot order, nearly every write would go to a line of its own. So a long chunk is first sorted
+// in shared memory, in the place of its counters.
+template <int kItems>
+__device__ void RecordInRowOrder(const SortSlots& task, const int32_t (&experts)[kItems],
+                                 const int32_t (&rows)[kItems], Window window,
+                                 int32_t (*counters)[kWindowSize], int32_t* totals) {
+  static_assert(kItems * kThreads * sizeof(int2) <= kWarps * sizeof(*counters));
+  __shared__ BlockScan::TempStorage storage;
+  int32_t* shifts = totals;  // From an expert's rows to their places in the sorted chunk.
+  int32_t size = 0;
+  for (int key = threadIdx.x; key - threadIdx.x < window.size; key += kThreads) {
+    int32_t start, sum;
+    BlockScan(storage).ExclusiveSum(key < window.size ? totals[key] : 0, start, sum);
+    if (key < window.size) shifts[key] = size + start - counters[0][key];
+    size += sum;
+    __syncthreads();
+  }
+  int2* sorted = reinterpret_cast<int2*>(counters);
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (!window.Holds(experts[i])) continue;
+    const int32_t slot = SlotOf<kItems>(i);
+    sorted[rows[i] + shifts[experts[i] - window.first]] = {slot, rows[i]};
+    if (task.slot_rows) task.slot_rows[slot] = rows[i];
+  }
+  __syncthreads();
+#pragma unroll 4
+  for (int i = threadIdx.x; i < size; i += kThreads) task.RecordRow(sorted[i].x, sorted[i].y);
 }
 
 __device__ int32_t* OffsetsOf(const SortSlots& task) { return task.offsets; }
@@ -147,7 +180,9 @@ __device__ int32_t* OffsetsOf(const PruneSlots&) { return nullptr; }
 
 template <int kItems, typename Task>
 __global__ void __launch_bounds__(kThreads) RankChunks(Task task, Counts counts) {
-  __shared__ int32_t counters[kWarps][kWindowSize];
+  __shared__ __align__(8) int32_t counters[kWarps][kWindowSize];
+  __shared__ int32_t totals[kWindowSize];
+  constexpr bool kSortsFirst = std::is_same_v<Task, SortSlots> && kItems == kLongChunk;
   int32_t* warp_counters = counters[threadIdx.x / kWarpSize];
   const Window window(task.slots);
   for (int e = Lane(); e < window.size; e += kWarpSize) warp_counters[e] = 0;
@@ -158,17 +193,18 @@ __global__ void __launch_bounds__(kThreads) RankChunks(Task task, Counts counts)
   LoadExperts(task.slots, experts);
   RankInWarp(experts, window, warp_counters, ranks);
   __syncthreads();
-  StartWarps(counters, window, counts, OffsetsOf(task));
+  StartWarps(counters, window, counts, OffsetsOf(task), totals);
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (window.Holds(experts[i])) {
-      task.Record(SlotOf<kItems>(i), experts[i],
-                  warp_counters[experts[i] - window.first] + ranks[i]);
+      ranks[i] += warp_counters[experts[i] - window.first];
+      if (!kSortsFirst) task.Record(SlotOf<kItems>(i), experts[i], ranks[i]);
     } else if (experts[i] < 0 && blockIdx.y == 0 && SlotOf<kItems>(i) < task.slots.size) {
       task.Record(SlotOf<kItems>(i), -1, -1);
     }
   }
+  if constexpr (kSortsFirst) RecordInRowOrder(task, experts, ranks, window, counters, totals);
 }
 
 // Calls `body` with the slots of one thread, and the grid. Short chunks finish sooner; long ones
@@ -180,7 +216,8 @@ void WithChunks(const Slots& slots, Body body) {
     body(items, Grid{dim3(chunks, CeilDiv(slots.num_experts, kWindowSize)), kThreads});
   };
   const bool few = int64_t{slots.size} * std::max(slots.num_experts, kThreads) <= 1 << 26;
-  few ? call(std::integral_constant<int, 2>{}) : call(std::integral_constant<int, 16>{});
+  few ? call(std::integral_constant<int, kShortChunk>{})
+      : call(std::integral_constant<int, kLongChunk>{});
 }
 
 // Fills `totals`, and returns each expert's count before each chunk.

@@ -218,8 +218,11 @@ struct Family {
   }
 
   template <typename T, bool kTransposed, typename Epilogue>
-  static void Sum(Groups groups, Rows left, Rows right, Epilogue epilogue, const Gpu& gpu) {
-    if (kTransposed) std::swap(left, right);
+  static void Sum(const WeightGradient& task, Epilogue epilogue, const Gpu& gpu) {
+    const Groups groups = task.groups;
+    const Rows left = kTransposed ? task.rows : task.tokens,
+               right = kTransposed ? task.tokens : task.rows;
+    if (task.row_sums) Run(task.RowSumsAlone(), gpu);
     const int64_t tiles = CeilDiv(left.width, kTileSize) * CeilDiv(right.width, kTileSize);
     const Grid grid{dim3(groups.count * tiles), kThreads,
                     SharedBytes<Tile<T, false>, Tile<T, false>>()};

@@ -52,6 +52,7 @@ class StagedDrain {
         staging_(staging + warp * kWarpStagingBytes),
         warp_(warp) {}
 
+  MOE_INLINE void Expect(const Tile&) const {}
   MOE_INLINE bool IsBusy() const { return batch_.stripe < stripes_; }
 
   MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
@@ -180,6 +181,16 @@ class DirectDrain {
   MOE_INLINE DirectDrain(const Epilogue& epilogue, const Destination& destination,
                          uint32_t /*staging*/, int warp)
       : output_(epilogue.output), destination_(destination), warp_(warp) {}
+
+  // Fetches what will be added to into L2, in whole rows, while the tile is being made.
+  MOE_INLINE void Expect(const Tile& tile) const {
+    if constexpr (!kAdds) return;
+    const int columns = min(kTileColumns, destination_.columns - tile.column);
+    const int line = warp_ * kWarpSize + Lane(), first = tile.group * destination_.rows_per_group;
+    if (tile.rows == 0 || line >= (kTransposed ? columns : tile.rows)) return;
+    kTransposed ? PrefetchBytes(output_.At(first + tile.column + line, tile.row), 4 * tile.rows)
+                : PrefetchBytes(output_.At(first + tile.row + line, tile.column), 4 * columns);
+  }
 
   MOE_INLINE bool IsBusy() const { return false; }
   MOE_INLINE Inputs FetchNext() const { return {}; }

@@ -39,13 +39,16 @@ struct Family {
   }
 
   template <typename T, bool kTransposed, typename Epilogue>
-  static void Sum(Groups groups, Rows tokens, Rows rows, Epilogue epilogue, const Gpu& gpu) {
+  static void Sum(const WeightGradient& task, Epilogue epilogue, const Gpu& gpu) {
+    const Groups groups = task.groups;
+    const Rows tokens = task.tokens, rows = task.rows;
     using G = Gemm<T, SumSchedule, RowGatherer<false>, GroupLoader, Epilogue, kTransposed>;
     const G gemm{{tokens, groups.max_rows},
                  {rows, groups.max_rows},
                  epilogue,
                  ExtentsOf<G>(groups, tokens.width, rows.width),
-                 Destination{rows.width, kTransposed ? rows.width : tokens.width}};
+                 Destination{rows.width, kTransposed ? rows.width : tokens.width},
+                 task.row_sums};
     LaunchGemm(gemm, int64_t{groups.count} * SumSchedule::TilesPerGroup(gemm.extents), gpu);
   }
 };

@@ -2,6 +2,7 @@
 // multiply 64 of a tile's rows. docs/kernels.md explains the barriers.
 #pragma once
 
+#include "kernels/sm90/column_sums.cuh"
 #include "kernels/sm90/drain.cuh"
 #include "kernels/sm90/loaders.cuh"
 
@@ -31,6 +32,7 @@ struct Gemm {
   static constexpr int kRightBoxes = Drain::kTileColumns / kBox;
   static constexpr int kStageBytes = kLeftBytes + kRightBoxes * kBoxBytes;
   static constexpr int kStages = kRingBytes / kStageBytes;
+  static constexpr bool kMaySumColumns = !kLeftDeep && !kTransposesOutput && kRightBoxes == 4;
 
   struct Shared {
     char ring[kRingBytes];
@@ -46,6 +48,7 @@ struct Gemm {
   Epilogue epilogue;
   Extents extents;
   Destination destination;
+  void* column_sums = nullptr;  // [groups, columns], of the right operand
 };
 
 // A place in the ring.
@@ -151,6 +154,8 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
     const Tile tile = cursor.ReadTile();
     if (tile.steps == 0) break;
     const bool has_rows = tile.rows > consumer * kBox;
+    drain.Expect(tile);
+    ColumnSums<typename G::T> column_sums(G::kMaySumColumns && gemm.column_sums, tile, warp);
     uint32_t in_use = 0;
     const auto multiply = [&](int step) {
       cursor.AwaitFull();
@@ -166,6 +171,7 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
       }
       AwaitMmas<1>();
       release(step > 0, in_use);
+      column_sums.Add(cursor.Right());
       in_use = cursor.Empty();
       cursor.Advance();
     };
@@ -186,6 +192,7 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
     Settle(sums);
     release(true, in_use);
     drain.Accept(sums, tile);
+    column_sums.Store(gemm.column_sums, gemm.destination.columns, tile);
   }
 #pragma unroll 1
   while (drain.IsBusy()) {

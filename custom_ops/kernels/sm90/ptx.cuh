@@ -144,6 +144,10 @@ MOE_INLINE uint4 LoadSharedIf(bool wanted, uint32_t from) {
   return v;
 }
 
+MOE_INLINE void PrefetchBytes(const void* from, uint32_t size) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size));
+}
+
 MOE_INLINE void AddToGlobal(float* to, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
 }

@@ -1,0 +1,70 @@
+"""What the layer's options and adapters cost, against the plain layer."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+
+import paddle
+
+from paddle_moe import RouterOptions, RoutingMonitor
+from paddle_moe.fmoe import FMoETransformerMLP
+
+from .report import print_table
+from .shapes import SHAPES
+from .timing import Step
+from .workload import Workload, time_ms
+
+DEEPSEEK = RouterOptions(
+    scoring="sigmoid",
+    scale=2.5,
+    num_groups=8,
+    top_groups=4,
+    selection_bias=True,
+    bias_update_rate=1e-3,
+    balance_loss=1e-4,
+    balance_over="sequence",
+)
+
+
+def report() -> None:
+    """Print each variant's step time as a multiple of the plain layer's."""
+    print_table(
+        "Step time with an option, over that without", ["Option", "Shape", "Ratio"], _rows()
+    )
+
+
+def _rows() -> Iterator[list[str]]:
+    for name in ("classic", "qwen3"):
+        shape = SHAPES[name]
+        plain, monitored, accumulating = (Workload(shape) for _ in range(3))
+        if name == "qwen3":
+            yield [
+                "DeepSeek-V3's routing",
+                name,
+                _ratio(Workload(shape, router=DEEPSEEK).step, plain),
+            ]
+        else:
+            yield ["FMoETransformerMLP", name, _ratio(_as_fastmoe(Workload(shape)).step, plain)]
+        RoutingMonitor(monitored.moe)
+        yield ["RoutingMonitor", name, _ratio(monitored.step, plain)]
+        for weight in (accumulating.moe.experts.up_weight, accumulating.moe.experts.down_weight):
+            weight.main_grad = None
+        yield ["float32 main_grad", name, _ratio(accumulating.step, plain)]
+
+
+def _as_fastmoe(workload: Workload) -> Workload:
+    shape = workload.shape
+    paddle.set_default_dtype(workload.dtype)
+    with paddle.LazyGuard():
+        layer = FMoETransformerMLP(shape.experts, shape.d_model, shape.d_hidden, top_k=shape.top_k)
+    paddle.set_default_dtype("float32")
+    layer.experts, layer.gate.gate.weight = workload.moe.experts, workload.moe.router.weight
+    layer.gate.gate.bias.initialize()
+    workload.moe, workload.parameters["router bias"] = layer, layer.gate.gate.bias
+    return workload
+
+
+def _ratio(step: Step, plain: Workload) -> str:
+    # In turns, since the card's clock drifts by more than these differ.
+    return f"{statistics.median(time_ms(step) / time_ms(plain.step) for _ in range(3)):.3f}"
