@@ -55,10 +55,9 @@ class Experts(ExpertBank):
         require_flag("bias", bias)
 
         d_up = _UP_PARTS[activation] * d_hidden
-        if len(self.local_experts) * (widest := max(d_model, d_up)) > 2**31 - 1:
+        if (count := len(self.local_experts)) * (widest := max(d_model, d_up)) >= 2**31:
             raise ValueError(
-                f"num_experts * the widest layer must be below 2**31 on each rank, got "
-                f"{len(self.local_experts)} * {widest}"
+                f"a rank's experts * the widest layer must be below 2**31, got {count} * {widest}"
             )
         self.up_weight = self._new_weight(d_model, d_up)
         self.down_weight = self._new_weight(d_hidden, d_model)

@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# Those of docs/distributed.md run in test_launch.py.
+PAGES = ["README.md", *(f"docs/{n}.md" for n in ("layer", "routers", "operators", "migration"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/layer.md", "docs/operators.md"])
-def test_examples(page):
+@pytest.mark.parametrize("page", PAGES)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
     assert examples
     exec(compile("\n".join(examples), page, "exec"), {})

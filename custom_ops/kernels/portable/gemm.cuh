@@ -7,13 +7,6 @@
 
 namespace paddle_moe::portable {
 
-// sm_75 has 64 KiB of shared memory.
-MOE_HOST_DEVICE constexpr int StagesFor(int major_version) { return major_version < 8 ? 3 : 4; }
-#ifdef __CUDA_ARCH__
-constexpr int kStages = StagesFor(__CUDA_ARCH__ / 100);
-#else
-constexpr int kStages = 1;
-#endif
 static_assert(kTileSize == kStripeColumns);
 
 template <typename Left, typename Right>
@@ -27,7 +20,8 @@ union Shared {
 
 template <typename Left, typename Right>
 int SharedBytes() {
-  return StagesFor(Attribute(cudaDevAttrComputeCapabilityMajor)) * (sizeof(Left) + sizeof(Right));
+  const Pipeline pipeline = Pipeline::For(Attribute(cudaDevAttrComputeCapabilityMajor));
+  return pipeline.stages * (Left::BytesIn(pipeline) + Right::BytesIn(pipeline));
 }
 
 // Where a tile goes, and how much of it counts.

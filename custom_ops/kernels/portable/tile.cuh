@@ -10,8 +10,26 @@ using namespace cuda;
 constexpr int kThreads = 128;
 constexpr int kTileSize = 128;  // Of the output, both ways.
 
+// The steps of a product that are in shared memory at once. Hopper has room for deeper ones, and so
+// meets fewer barriers; sm_75 has only 64 KiB.
+struct Pipeline {
+  int stages;
+  int depth_bytes;
+
+  MOE_HOST_DEVICE static constexpr Pipeline For(int major_version) {
+    return major_version == 9 ? Pipeline{3, 128} : Pipeline{major_version < 8 ? 3 : 4, 64};
+  }
+};
+
+#ifdef __CUDA_ARCH__
+constexpr Pipeline kPipeline = Pipeline::For(__CUDA_ARCH__ / 100);
+#else
+constexpr Pipeline kPipeline = Pipeline::For(0);  // The host asks at run time.
+#endif
+constexpr int kStages = kPipeline.stages;
+
 template <typename T>
-constexpr int kTileDepth = 64 / sizeof(T);
+constexpr int kTileDepth = kPipeline.depth_bytes / sizeof(T);
 
 __device__ __forceinline__ void CommitCopies() {
 #if __CUDA_ARCH__ >= 800
@@ -39,12 +57,17 @@ struct Tile {
   static constexpr int kVector = sizeof(uint4) / sizeof(T);
   static constexpr int kRows = kDeep ? kTileSize : kTileDepth<T>;
   static constexpr int kColumns = kDeep ? kTileDepth<T> : kTileSize;
-  static constexpr int kStride =
-      kColumns + (kDeep ? kVector : 8);  // The padding avoids bank conflicts.
+  static constexpr int kPadding = kDeep ? kVector : 8;  // It avoids bank conflicts.
+  static constexpr int kStride = kColumns + kPadding;
   static constexpr int kLanesPerRow = kColumns / kVector;
   static constexpr int kPasses = kRows * kLanesPerRow / kThreads;
 
   alignas(32) T data[kRows * kStride];
+
+  static int BytesIn(Pipeline pipeline) {
+    const int depth = pipeline.depth_bytes / sizeof(T);
+    return sizeof(T) * (kDeep ? kTileSize * (depth + kPadding) : depth * (kTileSize + kPadding));
+  }
 
   __device__ const T* At(int outer, int depth) const {
     return data + (kDeep ? outer * kStride + depth : depth * kStride + outer);

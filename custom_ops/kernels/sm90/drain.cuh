@@ -182,9 +182,11 @@ class DirectDrain {
                          uint32_t /*staging*/, int warp)
       : output_(epilogue.output), destination_(destination), warp_(warp) {}
 
-  // Fetches what will be added to into L2, in whole rows, while the tile is being made.
+  // Fetches what will be added to into L2, in whole rows, while the tile is being made. For a long
+  // tile that would be too early, and it would crowd out the operands.
   MOE_INLINE void Expect(const Tile& tile) const {
-    if constexpr (!kAdds) return;
+    constexpr int kMostSteps = 4;
+    if (!kAdds || tile.steps > kMostSteps) return;
     const int columns = min(kTileColumns, destination_.columns - tile.column);
     const int line = warp_ * kWarpSize + Lane(), first = tile.group * destination_.rows_per_group;
     if (tile.rows == 0 || line >= (kTransposed ? columns : tile.rows)) return;
