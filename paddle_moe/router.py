@@ -56,7 +56,9 @@ class Router(WithAuxLoss):
         self.top_k = require_count("top_k", top_k, num_experts)
         self.options = options = options or RouterOptions()
         if num_experts * self.d_model >= 2**31:
-            raise ValueError(f"num_experts * d_model must be below 2**31, got {num_experts} * {d_model}")
+            raise ValueError(
+                f"num_experts * d_model must be below 2**31, got {num_experts} * {d_model}"
+            )
         _require_groups(options, num_experts, self.top_k)
         self._portable = require_choice("gemm", gemm, GEMM_CHOICES) == "portable"
         self._senders = Senders.all_of(ranks_of("ep_group", ep_group))

@@ -1,13 +1,16 @@
 """Choosing, stamping, caching and shipping the library."""
 
 import dataclasses
+import io
 import os
 import shutil
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
+import ninja
 import paddle
 import pytest
 
@@ -60,9 +63,9 @@ def test_a_library_serves_only_its_own_paddle_and_cards(tmp_path):
 
 
 def test_a_mismatch_builds_once_with_a_message(tmp_path, monkeypatch, capfd):
-    def quick_recipe(target, ninja):
-        ninja.rule("stamp", f"echo {target.name} > $out")
-        ninja.build(recipe.LIBRARY, "stamp")
+    def quick_recipe(target, writer):
+        writer.rule("stamp", f"echo {target.name} > $out")
+        writer.build(recipe.LIBRARY, "stamp")
 
     monkeypatch.setenv("PADDLE_MOE_CACHE", str(tmp_path / "a cache"))
     monkeypatch.setattr(cache, "write_recipe", quick_recipe)
@@ -72,6 +75,67 @@ def test_a_mismatch_builds_once_with_a_message(tmp_path, monkeypatch, capfd):
     assert "building operators" in capfd.readouterr().err
     assert cache.library_for(target) == library
     assert not capfd.readouterr().err
+
+
+SLOW_BUILD = """
+import sys, types
+from pathlib import Path
+sys.modules["paddle_moe"] = types.ModuleType("paddle_moe")  # Spares the import of Paddle.
+sys.modules["paddle_moe"].__path__ = [sys.argv[1]]
+from paddle_moe.build import cache, recipe, target
+
+def slow_recipe(_, ninja):
+    ninja.rule("slow", "echo begun >> ../../starts; echo half > $out; sleep 2; echo whole >> $out")
+    ninja.build(recipe.LIBRARY, "slow")
+
+cache.write_recipe = slow_recipe
+print(cache.library_for(target.Target(target.Paddle(Path(), "3.0.0", "abc", None))).read_text())
+"""
+
+
+def start_build(cache_folder):
+    command = [sys.executable, "-c", SLOW_BUILD, ROOT / "paddle_moe"]
+    environment = os.environ | {"PADDLE_MOE_CACHE": str(cache_folder)}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def test_sixteen_processes_at_once_build_once(tmp_path):
+    builders = [start_build(tmp_path) for _ in range(16)]
+    assert {builder.communicate(timeout=120)[0] for builder in builders} == {"half\nwhole\n\n"}
+    assert (tmp_path / "starts").read_text() == "begun\n"
+
+
+def test_a_build_killed_midway_leaves_no_library_and_the_next_is_whole(tmp_path):
+    builder = start_build(tmp_path)
+    while not (tmp_path / "starts").exists():
+        assert builder.poll() is None
+        time.sleep(0.01)
+    builder.kill()
+    builder.wait()
+    assert not list(tmp_path.glob("*.so"))
+    assert start_build(tmp_path).communicate(timeout=120)[0] == "half\nwhole\n\n"
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PADDLE_MOE_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(BuildError, match="set PADDLE_MOE_CACHE to a writable folder"):
+        cache.library_for(Target(WITHOUT_CUDA))
+
+
+@pytest.mark.parametrize(
+    ("release", "has_wgmma"), [("12.0", False), ("12.1", True), ("13.0", True)]
+)
+def test_an_older_toolkit_builds_only_the_portable_kernels(
+    tmp_path, monkeypatch, release, has_wgmma
+):
+    (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
+    nvcc.write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}\n")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    recipe.write_recipe(Target(WITH_CUDA, (90,)), ninja.Writer(plan := io.StringIO()))
+    assert ("kernels/sm90" in plan.getvalue()) == has_wgmma
+    assert "kernels/portable" in plan.getvalue()
 
 
 @pytest.mark.parametrize(

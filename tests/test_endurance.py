@@ -90,7 +90,9 @@ def test_hostile_values_get_valid_choices_and_spoil_no_other_token(device, route
     rng, moe = np.random.default_rng(seed), MoE(3, 5, num_experts, top_k, router=options)
     monitor = RoutingMonitor(moe)
     hostile, real = rng.random(shape) < 0.4, np.asarray(rng.random(shape) < 0.8)
-    values = np.where(hostile[..., None] if shape else hostile, rng.choice(HOSTILE, [*shape, 3]), 0.5)
+    values = np.where(
+        hostile[..., None] if shape else hostile, rng.choice(HOSTILE, [*shape, 3]), 0.5
+    )
     x, mask = to_tensor(values, "float32", trainable=True), to_tensor(real)
 
     ids = to_float64(moe.router(x, mask=mask).ids)
@@ -112,7 +114,10 @@ def test_hostile_ids_count_as_dropped(device, shape, top_k, seed, fused):
     scores = np.where(valid, rng.random(ids.shape), rng.choice(HOSTILE, ids.shape))
     experts = Experts(4, 3, 3) if fused else ExpertList(lambda _: paddle.nn.Linear(4, 4), 3)
     outcomes = []
-    for its_ids, its_scores in ((ids, scores), (np.where(valid, ids, -1), np.where(valid, scores, 0))):
+    for its_ids, its_scores in (
+        (ids, scores),
+        (np.where(valid, ids, -1), np.where(valid, scores, 0)),
+    ):
         x = to_tensor(np.ones([*shape, 4]), "float32", trainable=True)
         y = experts(x, to_tensor(its_ids), to_tensor(its_scores, "float32", trainable=True))
         paddle.autograd.backward([y], [x.detach()])
@@ -139,7 +144,11 @@ def test_hostile_counts_are_refused_or_right(device, local_count, global_count, 
 def memory_in_use(device):
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return resident, len(gc.get_objects()), paddle.device.cuda.memory_allocated() if device == "gpu" else 0
+    return (
+        resident,
+        len(gc.get_objects()),
+        paddle.device.cuda.memory_allocated() if device == "gpu" else 0,
+    )
 
 
 def test_two_thousand_steps_take_no_more_memory(device):
@@ -162,7 +171,15 @@ def test_two_thousand_steps_take_no_more_memory(device):
 
 
 def rich_layer():
-    moe = MoE(16, 8, 4, 2, bias=True, router=RouterOptions(**EVERYTHING), shared=SharedExpertOptions(8, True))
+    moe = MoE(
+        16,
+        8,
+        4,
+        2,
+        bias=True,
+        router=RouterOptions(**EVERYTHING),
+        shared=SharedExpertOptions(8, True),
+    )
     moe.router.selection_bias.set_value(np.float32([0.5, 0, 0, -0.5]))
     return moe
 
@@ -210,7 +227,9 @@ def test_two_layers_in_two_threads(plain_backend):
     def work(case, wanted):
         agreed.extend((to_float64(case.step()["up_weight"]) == wanted).all() for _ in range(100))
 
-    threads = [threading.Thread(target=work, args=pair) for pair in zip(cases, expected, strict=True)]
+    threads = [
+        threading.Thread(target=work, args=pair) for pair in zip(cases, expected, strict=True)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:

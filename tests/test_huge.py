@@ -63,3 +63,17 @@ def test_large_weights(backend):
     expected = reference.experts(x, ids, scores, case.weights(), y_grad, "swiglu")
     up_grad = slice_of(experts.up_weight.grad, num_experts - 1, num_experts)
     case.check({"y": y, "x": case.x.grad, "up_weight": up_grad}, expected)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_most_slots():
+    if paddle.device.cuda.get_device_properties().total_memory < 100 * 2**30:
+        pytest.skip("needs 100 GiB")
+    slots = 2**31 - 1  # A prime, so each token has one.
+    case = Case(Backend("gpu", "float16"), 1, (1, 1, 2, 1), activation="gelu")
+    x = np.ones((slots, 1), "float16")
+    x[-3:, 0] = 1, -2, 0.5
+    case.x, case.y_grad = to_tensor(x[-3:]), to_tensor(x[-3:])
+    with paddle.no_grad():
+        y = case.moe(paddle.to_tensor(x))
+    assert_close(slice_of(y, slots - 3, slots), case.expected()["y"], case.backend.tolerance)

@@ -9,14 +9,16 @@ import sys
 import time
 from pathlib import Path
 
+import paddle
 import pytest
 from ranks import free_port
 from test_demo import TEXT
 
+pytestmark = pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="it would want four GPUs")
+
 ROOT = Path(__file__).parents[1]
-TIMEOUT = 240
+TIMEOUT = 50
 ON_CPU = {
-    "CUDA_VISIBLE_DEVICES": "",
     "POD_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",

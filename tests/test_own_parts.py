@@ -84,6 +84,20 @@ def test_an_own_routers_loss_can_be_taken_and_its_padding_is_dropped(device):
     assert not loss.stop_gradient
 
 
+def with_constant_experts_on_one_rank():
+    group = dist.init_parallel_env()
+    constant = Returns(lambda rows: paddle.ones(rows.shape))
+    experts = ExpertList(lambda e: constant if e else nn.Identity(), 2, ep_group=group)
+    x, scores = (to_tensor(np.full((2, width), 2), "float32", trainable=True) for width in (3, 1))
+    paddle.autograd.backward([experts(x, to_tensor([[0], [1]]), scores)], [paddle.ones([2, 3])])
+    return x.grad.tolist(), scores.grad.tolist()
+
+
+def test_experts_that_ignore_their_input(device):
+    expected = ([[2, 2, 2], [0, 0, 0]], [[6], [3]])
+    assert on_ranks(2, with_constant_experts_on_one_rank, device=device) == [expected] * 2
+
+
 class Returns(nn.Layer):
     def __init__(self, function):
         super().__init__()

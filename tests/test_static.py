@@ -72,6 +72,13 @@ def test_to_static(plain_backend, bias, full_graph):
     case.check(case.step(), case.expected(aux_grad=3.0))
 
 
+def test_tracing_layers_of_several_sizes(plain_backend):
+    """Paddle 3 then takes even the weights' sizes for unknown."""
+    for size in (8, 16, 24, 32):
+        case = Case(plain_backend, size, (size, size + 8, size // 2, 2))
+        case.check(case.step(paddle.jit.to_static(case.moe, full_graph=False)))
+
+
 def test_a_traced_program_gives_a_frozen_parameter_no_gradient_even_once_thawed(plain_backend):
     case = Case(plain_backend)
     frozen = case.parameters["up_weight"]

@@ -62,6 +62,10 @@ inline void RequireBetween(const char* name, int64_t value, int64_t low, int64_t
           value);
 }
 
+inline void RequireSize(const char* name, int64_t size, int64_t limit) {
+  if (size >= 0) RequireBetween(name, size, 1, limit);
+}
+
 inline void RequireSlotCount(const char* name, const Shape& shape) {
   Require(NumElements(shape) <= kMaxSlots, name, " would have ", NumElements(shape),
           " slots; the limit is ", kMaxSlots);

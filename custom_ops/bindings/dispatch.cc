@@ -45,6 +45,14 @@ class Trip {
     return tokens;
   }
 
+  // Experts that ignore their input leave it no gradient, but their peers still wait for one.
+  Tensor OrZeros(const Tensor& grads, const Tensor& like) const {
+    if (IsPresent(grads)) return grads;
+    const Shape shape{Total(received_), like.shape().back()};
+    return shape[0] > 0 ? paddle::full(shape, 0, like.dtype(), device_.place())
+                        : device_.Empty(shape, like.dtype());
+  }
+
   Tensors Out(const Tensors& parts) const { return Swap(parts, sent_, received_); }
   Tensors Home(const Tensors& parts) const { return Swap(parts, received_, sent_); }
 
@@ -143,23 +151,16 @@ struct Dispatch {
     return {here[0], here[1], here[2], plan.expert_counts, plan.layout, plan.parcel_counts};
   }
 
-  static Shapes InferGradShapes(const Shape& ids, const Shape&, const Shape&,
-                                const Shape& row_grads, const Shape&, int, int) {
-    return {WithWidth(ids, row_grads.back()), ids};
-  }
-
-  static Dtypes InferGradDtypes(DataType, DataType, DataType, DataType rows, DataType scores) {
-    return {rows, scores};
-  }
-
   // A score's gradient is 0 in all of its token's parcels but one, so those too can be summed.
-  static Tensors Backward(const Tensor& ids, const Tensor& layout, const Tensor& parcel_counts,
+  static Tensors Backward(const Tensor& x, const Tensor& scores, const Tensor& ids,
+                          const Tensor& layout, const Tensor& parcel_counts,
                           const Tensor& row_grads, const Tensor& score_grads,
                           int /*experts_per_rank*/, int group_id) {
-    const Device device("the gradient of the rows", OnGroupsDevice(row_grads, group_id));
+    const Device device("x", OnGroupsDevice(x, group_id));
     Peers peers(device, group_id);
     const Trip trip(device, peers, ids, layout, parcel_counts);
-    const Tensors grads = trip.Home({row_grads, score_grads});
+    const Tensors grads =
+        trip.Home({trip.OrZeros(row_grads, x), trip.OrZeros(score_grads, scores)});
     return {trip.Unpack(grads[0]), trip.Unpack(grads[1])};
   }
 };
@@ -208,10 +209,11 @@ PD_BUILD_OP(paddle_moe_dispatch)
     .MOE_SET_FUNCTIONS(Dispatch, /*num_outputs=*/6);
 
 PD_BUILD_GRAD_OP(paddle_moe_dispatch)
-    .Inputs({"Ids", "Layout", "ParcelCounts", paddle::Grad("Rows"), paddle::Grad("RowScores")})
+    .Inputs({"X", "Scores", "Ids", "Layout", "ParcelCounts", paddle::Grad("Rows"),
+             paddle::Grad("RowScores")})
     .Attrs({"experts_per_rank: int", MOE_GROUP_ATTRIBUTES})
     .Outputs({paddle::Grad("X"), paddle::Grad("Scores")})
-    .MOE_SET_GRAD_FUNCTIONS(Dispatch);
+    .SetKernelFn(PD_KERNEL(paddle_moe::Dispatch::Backward));
 
 PD_BUILD_OP(paddle_moe_collect)
     .Inputs({"Rows", "Ids", "Layout", "ParcelCounts"})

@@ -68,11 +68,11 @@ struct Experts {
     RequireRank("down_weight", down, 3);
     const int64_t num_experts = down[0], d_hidden = down[1], d_model = down[2];
     const int64_t d_up = ParseActivation(activation).Parts() * d_hidden;
-    RequireBetween("num_experts", num_experts, 1, kMaxExperts);
-    RequireBetween("d_hidden", d_hidden, 1, kMaxWidth);
-    RequireBetween("d_model", d_model, 1, kMaxWidth);
-    RequireBetween("num_experts * the widest layer", num_experts * std::max(d_model, d_up), 1,
-                   INT32_MAX);
+    RequireSize("num_experts", num_experts, kMaxExperts);
+    RequireSize("d_hidden", d_hidden, kMaxWidth);
+    RequireSize("d_model", d_model, kMaxWidth);
+    RequireSize("num_experts * the widest layer",
+                NumElements({num_experts, std::max(d_model, d_up)}), INT32_MAX);
     RequireShape("up_weight", up, {num_experts, d_model, d_up});
     if (const Shapes bias{biases...}; !bias.empty()) {
       RequireShape("up_bias", bias[0], {num_experts, d_up});

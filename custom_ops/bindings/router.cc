@@ -75,17 +75,19 @@ struct Router {
     const Settings settings = Settings::From(attribute);
     RequireRank("the router's weight", weight, 2);
     const int64_t num_experts = weight[1];
-    RequireBetween("d_model", weight[0], 1, kMaxWidth);
-    RequireBetween("num_experts", num_experts, 1, kMaxExperts);
+    RequireSize("d_model", weight[0], kMaxWidth);
+    RequireSize("num_experts", num_experts, kMaxExperts);
     RequireBetween("num_groups", settings.num_groups, 1, kMaxExpertGroups);
-    Require(num_experts % settings.num_groups == 0, "num_groups must divide num_experts");
-    RequireBetween("top_k", settings.top_k, 1, num_experts);
+    Require(num_experts < 0 || num_experts % settings.num_groups == 0,
+            "num_groups must divide num_experts");
+    RequireBetween("top_k", settings.top_k, 1, num_experts < 0 ? kMaxExperts : num_experts);
     RequireTokens(x, weight[0]);
     (RequireShape("the router's bias", bias, {num_experts}), ...);
     if (loss_scale) RequireShape("the auxiliary loss scale", *loss_scale, {1});
     if (selection_bias) RequireShape("selection_bias", *selection_bias, {num_experts});
     if (mask) RequireShape("mask", *mask, {x.begin(), x.end() - 1});
-    if (tally) RequireShape("the tally", *tally, {num_experts + kNumTallyFields});
+    if (tally)
+      RequireShape("the tally", *tally, {num_experts < 0 ? -1 : num_experts + kNumTallyFields});
     const Shape slots = WithWidth(x, settings.top_k);
     RequireSlotCount("the routing of x", slots);
     return {slots, slots, {}, {-1, -1}, {-1}};

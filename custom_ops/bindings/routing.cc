@@ -32,7 +32,7 @@ struct AssignPos {
   static Shapes InferShapes(const Shape& x, const Shape& cum_count, bool /*trims*/) {
     RequireSlotCount("x", x);
     RequireRank("cum_count", cum_count, 1);
-    if (cum_count[0] >= 0) RequireBetween("the length of cum_count", cum_count[0], 1, kMaxExperts);
+    RequireSize("the length of cum_count", cum_count[0], kMaxExperts);
     return {{-1}};
   }
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import ninja
-from filelock import FileLock
 
 from .recipe import LIBRARY, write_recipe
 from .target import PREBUILT, SOURCES, BuildError, Target
@@ -30,12 +31,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PADDLE_MOE_CACHE") or default).absolute()
 
 
-def run_recipe(target: Target, workshop: Path) -> None:
+def run_recipe(target: Target, workshop: Path, held_files: Sequence[int] = ()) -> None:
     """Bring the objects and the library in `workshop` up to date, on all of the cores."""
     with (workshop / "build.ninja").open("w", encoding="utf-8") as file:
         write_recipe(target, ninja.Writer(file))
     command = [str(Path(ninja.BIN_DIR) / "ninja"), f"-j{len(os.sched_getaffinity(0))}"]
-    if subprocess.run(command, cwd=workshop, stdout=_STANDARD_ERROR, check=False).returncode:
+    if subprocess.run(
+        command, cwd=workshop, stdout=_STANDARD_ERROR, pass_fds=held_files
+    ).returncode:
         raise BuildError(f"building for {target.name} failed; the compiler's report is above")
 
 
@@ -43,9 +46,16 @@ def _build(target: Target, cache: Path) -> Path:
     # Each copy of the sources has its own objects, so that an edit rebuilds only what it touches.
     checkout = hashlib.sha256(bytes(SOURCES)).hexdigest()[:8]
     workshop = cache / "objects" / f"{checkout}-{target.name}"
-    workshop.mkdir(parents=True, exist_ok=True)
+    try:
+        workshop.mkdir(parents=True, exist_ok=True)
+        lock = (workshop / "lock").open("w")
+    except OSError as error:
+        raise BuildError(
+            f"cannot build in {cache}; set PADDLE_MOE_CACHE to a writable folder: {error}"
+        ) from None
     library = cache / target.library_name()
-    with FileLock(workshop / "lock"):
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if library.exists():  # Another process built it while this one waited.
             return library
         print(
@@ -54,7 +64,8 @@ def _build(target: Target, cache: Path) -> Path:
             file=sys.stderr,
             flush=True,
         )
-        run_recipe(target, workshop)
+        # The compilers hold the lock too, since they outlive this process if it is killed.
+        run_recipe(target, workshop, [lock.fileno()])
         # A rename, so that no process ever loads half a library.
         Path(shutil.copy(workshop / LIBRARY, workshop / "finished.so")).replace(library)
     return library
