@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import statistics
-import timeit
 from collections.abc import Iterator
 
 import paddle
 
-from paddle_moe import MoE, RouterOptions, RoutingMonitor
+from paddle_moe import RouterOptions, RoutingMonitor
 from paddle_moe.fmoe import FMoETransformerMLP
 
 from .report import print_table
 from .shapes import SHAPES
 from .timing import Step
-from .workload import Workload, synchronize
+from .workload import Workload, time_ms
 
 DEEPSEEK = RouterOptions(
     scoring="sigmoid",
@@ -39,27 +37,20 @@ def report() -> None:
 def _rows() -> Iterator[list[str]]:
     for name in ("classic", "qwen3"):
         shape = SHAPES[name]
-        plain, accumulating = Workload(shape), Workload(shape)
+        plain, monitored, accumulating = (Workload(shape) for _ in range(3))
         if name == "qwen3":
-            deepseek = _with_router(plain, DEEPSEEK)
-            yield ["DeepSeek-V3's routing", name, _ratio(deepseek.step, plain)]
+            yield [
+                "DeepSeek-V3's routing",
+                name,
+                _ratio(Workload(shape, router=DEEPSEEK).step, plain),
+            ]
         else:
-            yield ["FMoETransformerMLP", name, _ratio(_as_fastmoe(copy.copy(plain)).step, plain)]
-        monitored = _with_router(plain, RouterOptions())
+            yield ["FMoETransformerMLP", name, _ratio(_as_fastmoe(Workload(shape)).step, plain)]
         RoutingMonitor(monitored.moe)
         yield ["RoutingMonitor", name, _ratio(monitored.step, plain)]
         for weight in (accumulating.moe.experts.up_weight, accumulating.moe.experts.down_weight):
             weight.main_grad = None
         yield ["float32 main_grad", name, _ratio(accumulating.step, plain)]
-
-
-def _with_router(plain: Workload, options: RouterOptions) -> Workload:
-    """Return a variant on the very same tensors, since their addresses alone move the time."""
-    variant = copy.copy(plain)
-    with paddle.LazyGuard():
-        variant.moe = MoE(*plain.shape[1:5], router=options)
-    variant.moe.experts, variant.moe.router.weight = plain.moe.experts, plain.moe.router.weight
-    return variant
 
 
 def _as_fastmoe(workload: Workload) -> Workload:
@@ -70,21 +61,10 @@ def _as_fastmoe(workload: Workload) -> Workload:
     paddle.set_default_dtype("float32")
     layer.experts, layer.gate.gate.weight = workload.moe.experts, workload.moe.router.weight
     layer.gate.gate.bias.initialize()
-    workload.moe = layer
-    workload.parameters = workload.parameters | {"router bias": layer.gate.gate.bias}
+    workload.moe, workload.parameters["router bias"] = layer, layer.gate.gate.bias
     return workload
 
 
 def _ratio(step: Step, plain: Workload) -> str:
-    """Take the median of many short turns: the card's clock drifts by more than these differ."""
-
-    def seconds(call: Step) -> float:
-        synchronize()
-        start = timeit.default_timer()
-        for _ in range(10):
-            call()
-        synchronize()
-        return timeit.default_timer() - start
-
-    turns = ([seconds(call) for call in (step, plain.step, plain.step, step)] for _ in range(25))
-    return f"{statistics.median((a + d) / (b + c) for a, b, c, d in turns):.3f}"
+    # In turns, since the card's clock drifts by more than these differ.
+    return f"{statistics.median(time_ms(step) / time_ms(plain.step) for _ in range(3)):.3f}"

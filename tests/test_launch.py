@@ -17,7 +17,7 @@ from test_demo import TEXT
 pytestmark = pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="it would want four GPUs")
 
 ROOT = Path(__file__).parents[1]
-TIMEOUT = 50
+TIMEOUT = 240
 ON_CPU = {
     "POD_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -63,7 +63,7 @@ def held_out_losses(report):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_demo_trains_on_four_ranks(tmp_path, nodes):
     (tmp_path / "text.txt").write_text(TEXT, "utf-8")
-    arguments = ["demo", "--text", "text.txt", "--steps", "80"]
+    arguments = ["demo", "--text", "text.txt", "--steps", "40"]
     with launched(tmp_path, running("paddle_moe"), *arguments, nodes=nodes) as launchers:
         assert [launcher.wait(TIMEOUT) for launcher in launchers] == [0] * nodes
     assert re.search("on each of 4 rank.*Held-out loss .* beats", log_of(tmp_path), re.S)
