@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator
 
 import paddle
@@ -12,8 +11,8 @@ from paddle_moe.fmoe import FMoETransformerMLP
 
 from .report import print_table
 from .shapes import SHAPES
-from .timing import Step
-from .workload import Workload, time_ms
+from .timing import Step, median_ratio
+from .workload import Workload, synchronize
 
 DEEPSEEK = RouterOptions(
     scoring="sigmoid",
@@ -66,5 +65,4 @@ def _as_fastmoe(workload: Workload) -> Workload:
 
 
 def _ratio(step: Step, plain: Workload) -> str:
-    # In turns, since the card's clock drifts by more than these differ.
-    return f"{statistics.median(time_ms(step) / time_ms(plain.step) for _ in range(3)):.3f}"
+    return f"{median_ratio(step, plain.step, synchronize):.3f}"

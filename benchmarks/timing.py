@@ -11,15 +11,25 @@ BATCHES = 7
 
 def median_ms(step: Step, synchronize: Step, min_calls: int = 10) -> float:
     """Return the median over batches of the time of one call. A batch lasts at least 30 ms."""
-
-    def batch_ms(calls: int) -> float:
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        synchronize()
-        return (time.perf_counter() - start) * 1e3 / calls
-
     step()
-    calls = max(min_calls, math.ceil(30 / batch_ms(min_calls)))
-    return statistics.median(batch_ms(calls) for _ in range(BATCHES))
+    calls = max(min_calls, math.ceil(30 / _batch_ms(step, synchronize, min_calls)))
+    return statistics.median(_batch_ms(step, synchronize, calls) for _ in range(BATCHES))
+
+
+def median_ratio(step: Step, baseline: Step, synchronize: Step, turns: int = 60) -> float:
+    """Return the median ratio over short turns, since a card's clock drifts by several percent."""
+    ratios = []
+    for turn in range(turns):
+        order = 1 if turn % 2 else -1
+        first, second = (_batch_ms(each, synchronize, 8) for each in (step, baseline)[::order])
+        ratios.append((first / second) ** order)
+    return statistics.median(ratios)
+
+
+def _batch_ms(step: Step, synchronize: Step, calls: int) -> float:
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) * 1e3 / calls

@@ -36,13 +36,13 @@ class NextLayer(paddle.autograd.PyLayer):
     """Hands over a ready gradient, as a following layer does. `backward` alone would copy it."""
 
     @staticmethod
-    def forward(context: Any, _y: Tensor, y_grad: Tensor) -> Tensor:
+    def forward(context: Any, _y: Tensor, y_grad: Tensor, unit: Tensor) -> Tensor:
         context.y_grad = y_grad
-        return paddle.empty([1])
+        return unit.detach()
 
     @staticmethod
-    def backward(context: Any, _unit_grad: Tensor) -> tuple[Tensor, None]:
-        return context.y_grad, None
+    def backward(context: Any, _unit_grad: Tensor) -> tuple[Tensor, None, None]:
+        return context.y_grad, None, None
 
 
 class Workload:
@@ -67,7 +67,7 @@ class Workload:
         values = random_layer(shape, dtype)
         self.x = paddle.to_tensor(values["x"], stop_gradient=False)
         self.y_grad = paddle.to_tensor(values["y_grad"])
-        self.unit = paddle.ones([1])
+        self.unit = paddle.to_tensor([1.0], place=paddle.CPUPlace())  # Gives the GPU no work.
         for name, parameter in self.parameters.items():
             paddle.to_tensor(values[name])._share_underline_tensor_to(parameter)
 
@@ -80,7 +80,7 @@ class Workload:
 
     def backward(self, y: Tensor) -> None:
         """Compute every gradient, and drop them."""
-        paddle.autograd.backward([NextLayer.apply(y, self.y_grad)], [self.unit])
+        paddle.autograd.backward([NextLayer.apply(y, self.y_grad, self.unit)], [self.unit])
         for leaf in (self.x, *self.parameters.values()):
             leaf.clear_gradient(False)
 

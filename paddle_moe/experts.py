@@ -66,17 +66,12 @@ class Experts(ExpertBank):
         self._keep_apart()
 
     def _run_local(self, x: Tensor, ids: Tensor, scores: Tensor, counts: Tensor | None) -> Tensor:
+        return fused.run_experts(x, ids, scores, *self._arguments(), counts)
+
+    def _arguments(self) -> fused.ExpertArguments:
         parameters = [self.up_weight, self.down_weight, self.up_bias, self.down_bias]
-        return fused.run_experts(
-            x,
-            ids,
-            scores,
-            [parameter for parameter in parameters if parameter is not None],
-            counts=counts,
-            activation=self.activation,
-            training=self.training,
-            portable=self._portable,
-        )
+        present = [parameter for parameter in parameters if parameter is not None]
+        return present, self.activation, self.training, self._portable
 
     def gemm_path(self, x: Tensor) -> str:
         """Name the kernels that a dygraph call on `x` gets: "wgmma", "portable" or "blas"."""

@@ -13,6 +13,7 @@ from .aux_loss import AddGradient, WithAuxLoss
 from .checks import require_tensors
 from .expert_list import ExpertList
 from .experts import Experts
+from .ops import fused
 from .router import Router
 from .router_options import RouterOptions
 from .shared_expert import SharedExpert, SharedExpertOptions
@@ -114,7 +115,10 @@ class MoE(WithAuxLoss):
         if mask is not None:
             require_tensors(mask=mask)
             mask = mask.astype("bool")
-        split = self._split
+        split, router, experts = self._split, self.router, self.experts
+        if split is None and not return_aux and _can_fuse(router, experts):
+            y = fused.run_layer(x, mask, router._arguments(x, False), experts._arguments())
+            return self._add_shared(y, x, mask)
         if split is None:
             ids, scores, aux_loss = self._route(x, return_aux, mask)
             y = self._mix(x, ids, scores, mask)
@@ -151,5 +155,24 @@ class MoE(WithAuxLoss):
         return ids, scores, aux_loss
 
     def _mix(self, x: Tensor, ids: Tensor, scores: Tensor, mask: Tensor | None) -> Tensor:
-        y, shared = self.experts(x, ids, scores), self.shared
+        return self._add_shared(self.experts(x, ids, scores), x, mask)
+
+    def _add_shared(self, y: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+        shared = self.shared
         return y if shared is None else y + shared(x, mask)
+
+
+def _can_fuse(router: nn.Layer, experts: nn.Layer) -> bool:
+    """Say whether nothing stands between the router's operator and the experts'."""
+    return (
+        _is_just(router, Router)
+        and _is_just(experts, Experts)
+        and router.options.capacity_factor is None
+        and len(experts.local_experts) == experts.num_experts
+    )
+
+
+def _is_just(layer: nn.Layer, kind: type) -> bool:
+    """Say whether a call of `layer` would run `kind.forward` and nothing else."""
+    has_hooks = len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) > 0
+    return type(layer) is kind and not has_hooks and "forward" not in layer.__dict__

@@ -87,26 +87,26 @@ class Router(WithAuxLoss):
         With `return_aux`, the result's `aux_loss` is differentiable, for the caller to add to the
         loss. Without, it is detached, and in training mode the backward pass adds its gradient.
         """
-        options, training, bias = self.options, self.training, self.bias
-        adds_gradient = training and options.balance_loss + options.z_loss > 0 and not return_aux
-        routing = fused.route(
-            x,
-            [self.weight] if bias is None else [self.weight, bias],
-            kernel_settings(options, self.top_k, training=training, portable=self._portable),
-            loss_scale=self._loss_scale_for(x) if adds_gradient else None,
-            detach_loss=not return_aux,
-            selection_bias=self._find_fixed("selection_bias"),
-            mask=mask,
-            tally=self._find_fixed(TALLIES[0 if training else 1]),
-        )
-        if options.capacity_factor is None:
+        routing = fused.route(x, *self._arguments(x, return_aux), mask, not return_aux)
+        if self.options.capacity_factor is None:
             return routing
-        factor, dropped = float(options.capacity_factor), self._find_fixed("_dropped")
+        factor, dropped = float(self.options.capacity_factor), self._find_fixed("_dropped")
         return prune_by_factor(*routing, dropped, self.num_experts, factor, *self._senders)
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""
         return f"d_model={self.d_model}, num_experts={self.num_experts}, top_k={self.top_k}"
+
+    def _arguments(self, x: Tensor, return_aux: bool) -> fused.RouterArguments:
+        options, training, bias = self.options, self.training, self.bias
+        adds_gradient = training and options.balance_loss + options.z_loss > 0 and not return_aux
+        return (
+            [self.weight] if bias is None else [self.weight, bias],
+            kernel_settings(options, self.top_k, training=training, portable=self._portable),
+            self._loss_scale_for(x) if adds_gradient else None,
+            self._find_fixed("selection_bias"),
+            self._find_fixed(TALLIES[0 if training else 1]),
+        )
 
     def _start_monitoring(self) -> None:
         for name in TALLIES:

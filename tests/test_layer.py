@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from support import Backend, Case, assert_close, to_float64, to_tensor
 
-from paddle_moe import MoE
+from paddle_moe import MoE, set_aux_loss_scale
 from paddle_moe.ops import fused
 from paddle_moe.ops.library import run_op
 
@@ -176,6 +176,31 @@ def test_gradients_accumulate(plain_backend):
         case.backward(case.moe(case.x))
     expected = case.expected()["up_weight"]
     assert_close(case.parameters["up_weight"].grad, 2 * expected, plain_backend.tolerance)
+
+
+def test_backward_twice_through_a_retained_graph(plain_backend):
+    case = Case(plain_backend, bias=True)
+    y = case.moe(case.x)
+    for retain in (True, False):
+        paddle.autograd.backward([y], [case.y_grad], retain_graph=retain)
+    twice = {name: 2 * value for name, value in case.expected().items()}
+    case.check({name: grad for name, grad in case.results(y).items() if name != "y"}, twice)
+
+
+@pytest.mark.parametrize("how", ["pre_hook", "post_hook", "forward"])
+@pytest.mark.parametrize("part", ["router", "experts"])
+def test_a_part_that_is_watched_gets_called(backend, part, how):
+    """Otherwise one operator does the work of both."""
+    case, calls = Case(backend, bias=True, options={"balance_loss": 8.0}), []
+    set_aux_loss_scale(case.moe, 2.0)
+    layer = getattr(case.moe, part)
+    if how == "forward":
+        forward = layer.forward
+        layer.forward = lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs)
+    else:
+        getattr(layer, f"register_forward_{how}")(lambda *_: calls.append(1))
+    case.check(case.step(), case.expected(aux_grad=2.0))
+    assert calls == [1]
 
 
 def test_results_repeat_bit_for_bit(backend):

@@ -55,18 +55,19 @@ Tensor ExpertPass::Forward(const Tensor& pre_activation) const {
                          .bias = Data(in_.down_bias),
                          .output = Data(rows)});
   const Tensor y = device_.Empty(in_.x.shape(), in_.x.dtype());
-  SumOverSlots(rows, Data(in_.scores), y);
+  SumOverSlots(rows, Data(in_.scores), nullptr, y);
   return y;
 }
 
-void ExpertPass::Backward(const Tensor& y_grad, Tensor pre_activation,
-                          const ExpertGrads& grads) const {
+void ExpertPass::Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertGrads& grads,
+                          const ThroughScores& through_scores) const {
   if (!Data(pre_activation)) {  // The forward pass did not expect a backward one.
     pre_activation = NewPreActivation(true);
     ProjectUp(pre_activation);
   }
   const Tensor pre_activation_grads = BackpropDown(ByToken(y_grad), pre_activation, grads);
-  BackpropUp({Data(pre_activation_grads), d_up_}, grads);
+  const Tensor x_grad_so_far = through_scores ? through_scores(grads.scores) : Tensor();
+  BackpropUp({Data(pre_activation_grads), d_up_}, x_grad_so_far, grads);
 }
 
 Tensor ExpertPass::ProjectUp(const Tensor& pre_activation) const {
@@ -124,7 +125,8 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
   return pre_activation_grads;
 }
 
-void ExpertPass::BackpropUp(Rows pre_activation_grads, const ExpertGrads& grads) const {
+void ExpertPass::BackpropUp(Rows pre_activation_grads, const Tensor& x_grad_so_far,
+                            const ExpertGrads& grads) const {
   if (Data(grads.up_weight)) {
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups(),
@@ -144,11 +146,12 @@ void ExpertPass::BackpropUp(Rows pre_activation_grads, const ExpertGrads& grads)
                            .input = pre_activation_grads,
                            .weights = {Data(in_.up_weight), d_model_, /*transposed=*/true},
                            .output = Data(rows)});
-    SumOverSlots(rows, nullptr, grads.x);
+    SumOverSlots(rows, nullptr, Data(x_grad_so_far), grads.x);
   }
 }
 
-void ExpertPass::SumOverSlots(const Tensor& rows, const void* scores, const Tensor& output) const {
+void ExpertPass::SumOverSlots(const Tensor& rows, const void* scores, const void* addend,
+                              const Tensor& output) const {
   device_.Launch(Combine{.dtype = dtype_,
                          .num_tokens = num_slots_ / top_k_,
                          .top_k = top_k_,
@@ -156,6 +159,7 @@ void ExpertPass::SumOverSlots(const Tensor& rows, const void* scores, const Tens
                          .rows = Data(rows),
                          .slot_rows = slot_rows(),
                          .scores = scores,
+                         .addend = addend,
                          .output = Data(output)});
 }
 

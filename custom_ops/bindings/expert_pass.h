@@ -1,6 +1,8 @@
 // The experts' forward and backward passes, as sequences of kernels.
 #pragma once
 
+#include <functional>
+
 #include "bindings/device.h"
 #include "kernels/activation.h"
 
@@ -19,6 +21,9 @@ struct ExpertInputs {
 struct ExpertGrads : ExpertInputs {
   bool adds_to_weights = false;  // The two weights' gradients are wide, and are added to.
 };
+
+// From the scores' gradients to what x's gradient gets by way of the scores.
+using ThroughScores = std::function<Tensor(const Tensor&)>;
 
 class ExpertPass {
  public:
@@ -40,15 +45,18 @@ class ExpertPass {
   Tensor Forward(const Tensor& pre_activation) const;
 
   // Fills each of `grads` that has elements, and skips the work that only the others need.
-  void Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertGrads& grads) const;
+  void Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertGrads& grads,
+                const ThroughScores& through_scores) const;
 
  private:
   ExpertPass(const Device&, const ExpertInputs&, const Tensor& ids, Activation);
 
   Tensor ProjectUp(const Tensor& pre_activation) const;
   Tensor BackpropDown(Rows y_grads, const Tensor& pre_activation, const ExpertGrads& grads) const;
-  void BackpropUp(Rows pre_activation_grads, const ExpertGrads& grads) const;
-  void SumOverSlots(const Tensor& rows, const void* scores, const Tensor& output) const;
+  void BackpropUp(Rows pre_activation_grads, const Tensor& x_grad_so_far,
+                  const ExpertGrads& grads) const;
+  void SumOverSlots(const Tensor& rows, const void* scores, const void* addend,
+                    const Tensor& output) const;
 
   int64_t score_words() const { return dtype_ == DType::kFloat64 ? 2 : 1; }
   void* row_scores() const { return Data(layout_); }

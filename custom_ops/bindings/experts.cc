@@ -1,8 +1,9 @@
 // The experts operator: y = sum of score * expert(x) over each token's choices. There is one with
 // biases and one without, because a static program allows neither optional nor listed gradients.
+#include "bindings/experts.h"
+
 #include <map>
 
-#include "bindings/expert_pass.h"
 #include "bindings/inference.h"
 
 namespace paddle_moe {
@@ -33,29 +34,6 @@ ExpertInputs Named(Tensors list) {
 Tensors InputsOn(const Device& device, Tensors list) {
   for (size_t i = 0; i < list.size(); ++i) list[i] = device.Input(kInputNames[i], list[i]);
   return list;
-}
-
-// What the forward pass keeps, besides its differentiable inputs.
-struct Kept {
-  Tensor ids;
-  Tensor pre_activation;
-  Tensor layout;
-};
-
-Tensors Gradients(const Tensors& given, const Kept& kept, const Tensor& y_grad,
-                  const std::string& activation, bool portable, int wanted_grads,
-                  const Tensors& weight_sums = {}) {
-  const Tensor& x = given[0];
-  const Device device("x", x, portable);
-  RequireShape("the gradient of y", y_grad.shape(), x.shape());
-  RequireDtypeOfX("the gradient of y", y_grad.dtype(), x.dtype());
-  const Tensors inputs = InputsOn(device, given);
-  const Tensors results = device.NewGradients(inputs, wanted_grads);
-  ExpertGrads grads{Named(results), !weight_sums.empty()};
-  if (grads.adds_to_weights) grads.up_weight = weight_sums[0], grads.down_weight = weight_sums[1];
-  ExpertPass(device, Named(inputs), kept.ids, ParseActivation(activation), kept.layout)
-      .Backward(device.Input("the gradient of y", y_grad), kept.pre_activation, grads);
-  return results;
 }
 
 // `Bias` is nothing, or two tensors.
@@ -115,8 +93,8 @@ struct Experts {
                           const Tensor& pre_activation, const Tensor& layout, const Tensor& y_grad,
                           const std::string& activation, bool /*keep_pre_activation*/,
                           bool portable, int wanted_grads) {
-    return Gradients({x, scores, up, down, biases...}, {ids, pre_activation, layout}, y_grad,
-                     activation, portable, wanted_grads);
+    return BackpropExperts({x, scores, up, down, biases...}, {ids, pre_activation, layout}, y_grad,
+                           activation, portable, wanted_grads);
   }
 };
 
@@ -135,8 +113,8 @@ Tensors AddGradients(const Tensors& inputs, const Tensor& ids, const Tensor& pre
   };
   const ExpertInputs in = Named(inputs);
   const Tensors sums{sum(up_sum, in.up_weight), sum(down_sum, in.down_weight)};
-  Tensors grads = Gradients(inputs, {ids, pre_activation, layout}, y_grad, activation, portable,
-                            wanted_grads, sums);
+  Tensors grads = BackpropExperts(inputs, {ids, pre_activation, layout}, y_grad, activation,
+                                  portable, wanted_grads, sums);
   grads.resize(std::size(kInputNames), Allocate({0}, in.x.dtype(), in.x.place()));
   return grads;
 }
@@ -145,6 +123,34 @@ using PlainExperts = Experts<>;
 using BiasedExperts = Experts<Tensor, Tensor>;
 
 }  // namespace
+
+Tensors RunExperts(const Tensors& inputs, const Tensor& ids, const std::string& activation,
+                   bool keep_pre_activation, bool portable) {
+  const auto run = [&](const auto&... biases) {
+    return Experts<std::decay_t<decltype(biases)>...>::Forward(
+        inputs[0], inputs[1], inputs[2], inputs[3], biases..., ids, paddle::none, activation,
+        keep_pre_activation, portable, /*wanted_grads=*/0);
+  };
+  return inputs.size() == 4 ? run() : run(inputs[4], inputs[5]);
+}
+
+Tensors BackpropExperts(const Tensors& given, const Kept& kept, const Tensor& y_grad,
+                        const std::string& activation, bool portable, int wanted_grads,
+                        const Tensors& weight_sums, const ThroughScores& through_scores) {
+  const Tensor& x = given[0];
+  const Device device("x", x, portable);
+  RequireShape("the gradient of y", y_grad.shape(), x.shape());
+  RequireDtypeOfX("the gradient of y", y_grad.dtype(), x.dtype());
+  const Tensors inputs = InputsOn(device, given);
+  const Tensors results = device.NewGradients(inputs, wanted_grads);
+  ExpertGrads grads{Named(results), !weight_sums.empty()};
+  if (grads.adds_to_weights) grads.up_weight = weight_sums[0], grads.down_weight = weight_sums[1];
+  ExpertPass(device, Named(inputs), kept.ids, ParseActivation(activation), kept.layout)
+      .Backward(device.Input("the gradient of y", y_grad), kept.pre_activation, grads,
+                through_scores);
+  return results;
+}
+
 }  // namespace paddle_moe
 
 #define MOE_ATTRIBUTES \

@@ -1,18 +1,16 @@
 // The router operator: logits, scoring, top-k and the auxiliary losses. Like the experts, it is
 // registered with a bias and without.
+#include "bindings/router.h"
+
 #include "bindings/inference.h"
-#include "bindings/router_pass.h"
 
 namespace paddle_moe {
 namespace {
 
 constexpr const char* kInputNames[] = {"x", "the router's weight", "the router's bias"};
 
-// They come as one list, since Paddle parses each attribute's name anew in every call.
-using Numbered = std::vector<float>;
-
 struct Settings {
-  static Settings From(const Numbered& list) {
+  static Settings From(const RouterSettings& list) {
     const auto whole = [&](int i) { return static_cast<int>(list.at(i)); };
     const auto flag = [&](int i) { return list.at(i) != 0; };
     return {whole(0),   static_cast<Scoring>(whole(1)),
@@ -71,7 +69,7 @@ struct Router {
   static Shapes InferShapes(const Shape& x, const Shape& weight, const Each<Bias, Shape>&... bias,
                             const Optional<Shape>& loss_scale, const Optional<Shape>& /*seed*/,
                             const Optional<Shape>& selection_bias, const Optional<Shape>& mask,
-                            const Optional<Shape>& tally, const Numbered& attribute) {
+                            const Optional<Shape>& tally, const RouterSettings& attribute) {
     const Settings settings = Settings::From(attribute);
     RequireRank("the router's weight", weight, 2);
     const int64_t num_experts = weight[1];
@@ -109,12 +107,11 @@ struct Router {
     return {DataType::INT64, Widened(x), Widened(x), Widened(x), DataType::INT32};
   }
 
-  // Adds to the tally, in place.
-  static Tensors Forward(const Tensor& x, const Tensor& weight, const Bias&... bias,
+  static Decision Decide(const Tensor& x, const Tensor& weight, const Bias&... bias,
                          const Optional<Tensor>& scale_or_none,
                          const Optional<Tensor>& seed_or_none,
                          const Optional<Tensor>& selection_bias, const Optional<Tensor>& mask,
-                         const Optional<Tensor>& tally, const Numbered& attribute) {
+                         const Optional<Tensor>& tally, const RouterSettings& attribute) {
     const Optional<Tensor> loss_scale = IfGiven(scale_or_none), seed = IfGiven(seed_or_none);
     const Settings settings = Settings::From(attribute);
     const Device device("x", x, settings.portable);
@@ -123,32 +120,27 @@ struct Router {
     InferDtypes(x.dtype(), weight.dtype(), bias.dtype()..., DtypeOf(loss_scale), DtypeOf(seed),
                 DtypeOf(selection_bias), DtypeOf(mask), DtypeOf(tally));
     device.Input("the auxiliary loss scale", loss_scale);
-    const Tensor loss = device.Empty({}, Widened(x.dtype()));
-    const Decision decision =
-        PassOn(device, {x, weight, bias...}, seed, settings)
-            .Forward(device.Input("selection_bias", selection_bias), device.Input("mask", mask),
-                     device.Input("the tally", tally), loss);
-    return {decision.ids, decision.scores, loss, decision.logits, decision.counts};
+    return PassOn(device, {x, weight, bias...}, seed, settings)
+        .Forward(device.Input("selection_bias", selection_bias), device.Input("mask", mask),
+                 device.Input("the tally", tally));
   }
 
-  // Given a loss scale, the auxiliary loss is back-propagated as though that were its gradient.
+  static Tensors Forward(const Tensor& x, const Tensor& weight, const Bias&... bias,
+                         const Optional<Tensor>& loss_scale, const Optional<Tensor>& seed,
+                         const Optional<Tensor>& selection_bias, const Optional<Tensor>& mask,
+                         const Optional<Tensor>& tally, const RouterSettings& settings) {
+    const Decision decision =
+        Decide(x, weight, bias..., loss_scale, seed, selection_bias, mask, tally, settings);
+    return {decision.ids, decision.scores, decision.loss, decision.logits, decision.counts};
+  }
+
   static Tensors Backward(const Tensor& x, const Tensor& weight, const Bias&... bias,
-                          const Optional<Tensor>& scale_or_none,
-                          const Optional<Tensor>& seed_or_none, const Tensor& ids,
-                          const Tensor& scores, const Tensor& logits, const Tensor& counts,
-                          const Tensor& score_grads, const Tensor& loss_grad,
-                          const Numbered& attribute) {
-    const Optional<Tensor> loss_scale = IfGiven(scale_or_none), seed = IfGiven(seed_or_none);
-    const Settings settings = Settings::From(attribute);
-    const Device device("x", x, settings.portable);
-    const Tensor& loss_factor = loss_scale ? *loss_scale : loss_grad;
-    if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
-    if (Data(loss_factor)) device.Input("the gradient of the auxiliary loss", loss_factor);
-    const Tensors inputs{x, weight, bias...};
-    const Tensors grads = device.NewGradients(inputs, settings.wanted_grads);
-    PassOn(device, inputs, seed, settings)
-        .Backward({ids, scores, logits, counts}, score_grads, loss_factor, Named(grads));
-    return grads;
+                          const Optional<Tensor>& loss_scale, const Optional<Tensor>& seed,
+                          const Tensor& ids, const Tensor& scores, const Tensor& logits,
+                          const Tensor& counts, const Tensor& score_grads, const Tensor& loss_grad,
+                          const RouterSettings& settings) {
+    return BackpropRouter({x, weight, bias...}, loss_scale, seed, {ids, scores, logits, counts},
+                          score_grads, loss_grad, settings);
   }
 };
 
@@ -156,6 +148,34 @@ using PlainRouter = Router<>;
 using BiasedRouter = Router<Tensor>;
 
 }  // namespace
+
+Decision Route(const Tensors& inputs, const Optional<Tensor>& loss_scale,
+               const Optional<Tensor>& seed, const Optional<Tensor>& selection_bias,
+               const Optional<Tensor>& mask, const Optional<Tensor>& tally,
+               const RouterSettings& settings) {
+  const auto decide = [&](const auto&... bias) {
+    return Router<std::decay_t<decltype(bias)>...>::Decide(
+        inputs[0], inputs[1], bias..., loss_scale, seed, selection_bias, mask, tally, settings);
+  };
+  return inputs.size() == 2 ? decide() : decide(inputs[2]);
+}
+
+Tensors BackpropRouter(const Tensors& inputs, const Optional<Tensor>& scale_or_none,
+                       const Optional<Tensor>& seed_or_none, const Decision& decision,
+                       const Tensor& score_grads, const Tensor& loss_grad,
+                       const RouterSettings& attribute) {
+  const Optional<Tensor> loss_scale = IfGiven(scale_or_none), seed = IfGiven(seed_or_none);
+  const Settings settings = Settings::From(attribute);
+  const Device device("x", inputs[0], settings.portable);
+  const Tensor& loss_factor = loss_scale ? *loss_scale : loss_grad;
+  if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
+  if (Data(loss_factor)) device.Input("the gradient of the auxiliary loss", loss_factor);
+  const Tensors grads = device.NewGradients(inputs, settings.wanted_grads);
+  if (settings.wanted_grads == 0) return grads;
+  PassOn(device, inputs, seed, settings).Backward(decision, score_grads, loss_factor, Named(grads));
+  return grads;
+}
+
 }  // namespace paddle_moe
 
 #define MOE_KEPT_INPUTS paddle::Optional("LossScale"), paddle::Optional("Seed")

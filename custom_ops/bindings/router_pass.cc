@@ -8,10 +8,10 @@
 
 namespace paddle_moe {
 
-Decision RouterPass::Forward(const Tensor& selection_bias, const Tensor& mask, const Tensor& tally,
-                             const Tensor& loss) const {
+Decision RouterPass::Forward(const Tensor& selection_bias, const Tensor& mask,
+                             const Tensor& tally) const {
   const int32_t num_tokens = gating_.num_tokens, num_experts = gating_.num_experts;
-  const DataType wide = loss.dtype();
+  const DataType wide = Widened(in_.x.dtype());
   const Tensor x = NoisyInput(), logits = device_.Empty({num_tokens, num_experts}, wide);
   device_.Launch(Project{.dtype = gating_.dtype,
                          .groups = all_tokens(),
@@ -26,7 +26,8 @@ Decision RouterPass::Forward(const Tensor& selection_bias, const Tensor& mask, c
       .ids = device_.Empty(slots, DataType::INT64),
       .scores = device_.Empty(slots, wide),
       .logits = gating_.BackwardNeedsLogits() ? logits : device_.Empty({0, 0}, wide),
-      .counts = device_.EmptyIf(reviews, {gating_.NumCounts()}, DataType::INT32)};
+      .counts = device_.EmptyIf(reviews, {gating_.NumCounts()}, DataType::INT32),
+      .loss = device_.Empty({}, wide)};
   const Tensor keys = Data(selection_bias) || gating_.top_groups < gating_.num_groups
                           ? device_.Empty({num_tokens, num_experts + gating_.num_groups}, wide)
                           : Tensor();
@@ -38,11 +39,12 @@ Decision RouterPass::Forward(const Tensor& selection_bias, const Tensor& mask, c
                                .keys = Data(keys),
                                .ids = Data<int64_t>(decision.ids),
                                .scores = Data(decision.scores),
-                               .loss = Data(loss),
+                               .loss = Data(decision.loss),
                                .counts = Data<int32_t>(decision.counts)});
   if (reviews) {
     device_.Launch(ReviewChoices{gating_, Data(logits), Data<int64_t>(decision.ids),
-                                 Data<int32_t>(decision.counts), Data(loss), Data<double>(tally)});
+                                 Data<int32_t>(decision.counts), Data(decision.loss),
+                                 Data<double>(tally)});
   }
   return decision;
 }

@@ -14,10 +14,11 @@ struct RouterInputs {
 };
 
 struct Decision {
-  Tensor ids;     // [..., K]
-  Tensor scores;  // [..., K]
-  Tensor logits;  // [T, E]; empty unless the backward pass needs them
-  Tensor counts;  // See Gating::NumCounts; empty likewise.
+  Tensor ids;        // [..., K]
+  Tensor scores;     // [..., K]
+  Tensor logits;     // [T, E]; empty unless the backward pass needs them
+  Tensor counts;     // See Gating::NumCounts; empty likewise.
+  Tensor loss = {};  // The backward pass does without.
 };
 
 class RouterPass {
@@ -27,9 +28,8 @@ class RouterPass {
              const Tensor& seed, float jitter)
       : device_(device), in_(inputs), gating_(gating), seed_(seed), jitter_(jitter) {}
 
-  // Fills `loss`, and adds to `tally`. The three optional tensors may be missing.
-  Decision Forward(const Tensor& selection_bias, const Tensor& mask, const Tensor& tally,
-                   const Tensor& loss) const;
+  // Adds to `tally`. Any of the three may be missing.
+  Decision Forward(const Tensor& selection_bias, const Tensor& mask, const Tensor& tally) const;
 
   // Fills each of `grads` that has elements.
   void Backward(const Decision& decision, const Tensor& score_grads, const Tensor& loss_grad,

@@ -6,16 +6,17 @@
 
 namespace paddle_moe {
 
-// output[token] = sum of score * row over the token's slots.
+// output[token] = addend[token] + the sum of score * row over the token's slots.
 struct Combine {
   DType dtype;
   int32_t num_tokens;
   int32_t top_k;
   int32_t width;
-  const void* rows;          // [T * K, width]
-  const int32_t* slot_rows;  // [T, K], -1 where dropped
-  const void* scores;        // [T, K]; null means 1
-  void* output;              // [T, width]
+  const void* rows;              // [T * K, width]
+  const int32_t* slot_rows;      // [T, K], -1 where dropped
+  const void* scores;            // [T, K]; null means 1
+  const void* addend = nullptr;  // [T, width]; optional
+  void* output;                  // [T, width]
 };
 
 // output[group] = sum of score * row over the group.

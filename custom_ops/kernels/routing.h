@@ -1,6 +1,8 @@
 // Counting, sorting and dropping slots. An id outside [0, num_experts) marks a dropped slot.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/task.h"
 
 namespace paddle_moe {
@@ -12,8 +14,9 @@ struct Slots {
 
   // The slot's expert, or -1.
   MOE_HOST_DEVICE int32_t Expert(int64_t slot) const { return ExpertOf(ids[slot]); }
-  MOE_HOST_DEVICE int32_t ExpertOf(int64_t id) const {
-    return id >= 0 && id < num_experts ? static_cast<int32_t>(id) : -1;
+  template <typename Id>
+  MOE_HOST_DEVICE int32_t ExpertOf(Id id) const {
+    return std::make_unsigned_t<Id>(id) < uint32_t(num_experts) ? static_cast<int32_t>(id) : -1;
   }
 };
 

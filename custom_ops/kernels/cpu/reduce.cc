@@ -21,6 +21,7 @@ void SumSlots(const Combine& task) {
   for (int64_t token = 0; token < task.num_tokens; ++token) {
     Real* sum = RowOf<Real>(task.output, token, task.width);
     std::fill_n(sum, task.width, Real{0});
+    if (task.addend) std::copy_n(RowOf<Real>(task.addend, token, task.width), task.width, sum);
     for (int64_t slot = token * task.top_k; slot < (token + 1) * task.top_k; ++slot) {
       const int32_t row = task.slot_rows[slot];
       if (row < 0) continue;

@@ -24,6 +24,9 @@ __global__ void SumSlots(Combine task) {
   if (token >= task.num_tokens) return;
   const T* rows = static_cast<const T*>(task.rows) + column;
   const float* all_scores = static_cast<const float*>(task.scores);
+  const int64_t at = token * task.width + column;
+  const Extent<kAligned> extent{task.width - column};
+  const Pack<T> addend = extent.If(task.addend).Load(static_cast<const T*>(task.addend) + at);
 
   Floats sum = {};
   for (int first = 0; first < task.top_k; first += kBatch) {
@@ -33,14 +36,14 @@ __global__ void SumSlots(Combine task) {
     for (int i = 0; i < kBatch; ++i) {
       const int64_t slot = token * task.top_k + first + i;
       const int64_t row = first + i < task.top_k ? task.slot_rows[slot] : -1;
-      values[i] = Extent<kAligned>{row < 0 ? 0 : task.width - column}.Load(rows + row * task.width);
+      values[i] = extent.If(row >= 0).Load(rows + row * task.width);
       scores[i] = all_scores && row >= 0 ? all_scores[slot] : 1;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) AddScored(values[i], scores[i], sum);
   }
-  T* output = static_cast<T*>(task.output) + token * task.width + column;
-  Extent<kAligned>{task.width - column}.Store(output, Round<T>(sum));
+  AddScored(addend, 1, sum);
+  extent.Store(static_cast<T*>(task.output) + at, Round<T>(sum));
 }
 
 // One block sums one stripe of one group: its threads share out the rows, then add up.

@@ -11,7 +11,8 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 // A block keeps counters for this many experts; further ones are another block's (blockIdx.y).
-constexpr int kWindowSize = 1024;
+constexpr int kWindowBits = 10, kWindowSize = 1 << kWindowBits;
+constexpr int kFewBits = 8;  // Each bit costs a vote, and few layers need more than these.
 constexpr int kShortChunk = 2, kLongChunk = 16;  // Slots for each thread.
 
 // What a block cannot know from its own chunk. Null where one block sees everything.
@@ -22,30 +23,33 @@ struct Counts {
 
 // A thread's slots. Each warp has a consecutive run of the chunk.
 template <int kItems>
-__device__ int64_t SlotOf(int item) {
-  const int warp = threadIdx.x / kWarpSize;
-  return ((int64_t{blockIdx.x} * kWarps + warp) * kItems + item) * kWarpSize + Lane();
+__device__ uint32_t SlotOf(int item) {
+  return (blockIdx.x * kWarps + threadIdx.x / kWarpSize) * kItems * kWarpSize + Lane() +
+         item * kWarpSize;
 }
 
-template <int kItems>
-__device__ void LoadExperts(const Slots& slots, int32_t (&experts)[kItems]) {
-  const auto load = [&](const auto* ids) {
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      experts[i] = slots.ExpertOf(SlotOf<kItems>(i) < slots.size ? ids[SlotOf<kItems>(i)] : -1);
-    }
-  };
-  slots.ids.is_wide ? load(static_cast<const int64_t*>(slots.ids.data))
-                    : load(static_cast<const int32_t*>(slots.ids.data));
-}
-
+// An expert's key is its place in the block's window.
 struct Window {
   int first, size;
 
   __device__ explicit Window(const Slots& slots)
       : first(blockIdx.y * kWindowSize), size(min(kWindowSize, slots.num_experts - first)) {}
-  __device__ bool Holds(int32_t expert) const { return unsigned(expert - first) < unsigned(size); }
+  __device__ bool Holds(int32_t key) const { return unsigned(key) < unsigned(size); }
 };
+
+template <int kItems>
+__device__ void LoadKeys(const Slots& slots, Window window, int32_t (&keys)[kItems]) {
+  const int32_t remaining = slots.size - SlotOf<kItems>(0);
+  const auto load = [&](const auto* ids) {
+    ids += SlotOf<kItems>(0);
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      keys[i] = slots.ExpertOf(i * kWarpSize < remaining ? ids[i * kWarpSize] : -1) - window.first;
+    }
+  };
+  slots.ids.is_wide ? load(static_cast<const int64_t*>(slots.ids.data))
+                    : load(static_cast<const int32_t*>(slots.ids.data));
+}
 
 template <int kItems>
 __global__ void __launch_bounds__(kThreads) CountChunks(Slots slots, int32_t* table) {
@@ -53,12 +57,12 @@ __global__ void __launch_bounds__(kThreads) CountChunks(Slots slots, int32_t* ta
   const Window window(slots);
   for (int e = threadIdx.x; e < window.size; e += kThreads) counts[e] = 0;
   AwaitEarlierKernels();
-  int32_t experts[kItems];
-  LoadExperts(slots, experts);
+  int32_t keys[kItems];
+  LoadKeys(slots, window, keys);
   __syncthreads();
 #pragma unroll
-  for (const int32_t expert : experts) {
-    if (window.Holds(expert)) atomicAdd(&counts[expert - window.first], 1);
+  for (const int32_t key : keys) {
+    if (window.Holds(key)) atomicAdd(&counts[key], 1);
   }
   __syncthreads();
   for (int e = threadIdx.x; e < window.size; e += kThreads) {
@@ -85,29 +89,35 @@ __global__ void __launch_bounds__(kThreads) SumChunks(int32_t* table, int chunks
   if (threadIdx.x == 0) totals.Set(blockIdx.x, total);
 }
 
-// Each slot's rank among its expert's slots in this warp. Leaves the warp's counts in `counters`.
-template <int kItems>
-__device__ void RankInWarp(const int32_t (&experts)[kItems], Window window, int32_t* counters,
-                           int32_t (&ranks)[kItems]) {
-  // A slot's peers are the lanes that hold the same expert, found one bit at a time.
-  unsigned peers[kItems];
+// The lanes whose keys agree with this one's in their lowest bits.
+template <int kBits>
+__device__ unsigned LanesWith(int32_t key) {
+  unsigned others = 0;
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) peers[i] = __ballot_sync(kAllLanes, window.Holds(experts[i]));
-  for (int bit = 1; bit < window.size; bit *= 2) {
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      const unsigned vote = __ballot_sync(kAllLanes, experts[i] & bit);
-      peers[i] &= experts[i] & bit ? vote : ~vote;
-    }
+  for (int bit = 0; bit < kBits; ++bit) {
+    unsigned differing;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; vote.sync.ballot.b32 %0, p, 0xffffffff;\n"
+        "@p not.b32 %0, %0; }"
+        : "=r"(differing)
+        : "r"(key & 1 << bit));
+    others |= differing;
   }
+  return ~others;
+}
+
+// Each slot's rank among its expert's slots in this warp. Leaves the warp's counts in `counters`.
+template <int kBits, int kItems>
+__device__ void RankInWarp(const int32_t (&keys)[kItems], Window window, int32_t* counters,
+                           int32_t (&ranks)[kItems]) {
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    const bool held = window.Holds(experts[i]);
-    const int key = held ? experts[i] - window.first : 0;
-    const int earlier_peers = __popc(peers[i] & ((1u << Lane()) - 1));
-    ranks[i] = counters[key] + earlier_peers;
+    const bool held = window.Holds(keys[i]);
+    const unsigned peers = LanesWith<kBits>(keys[i]) & __ballot_sync(kAllLanes, held);
+    int32_t& counter = counters[held ? keys[i] : 0];
+    ranks[i] = counter + __popc(peers & ((1u << Lane()) - 1));
     __syncwarp();
-    if (held && earlier_peers == 0) counters[key] = ranks[i] + __popc(peers[i]);
+    if (held && peers >> Lane() == 1) counter = ranks[i] + 1;  // The last of them.
     __syncwarp();
   }
 }
@@ -122,7 +132,7 @@ __device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Coun
   for (int first = offsets ? 0 : window.first; first < window.first + window.size;
        first += kThreads) {
     const int expert = first + threadIdx.x, key = expert - window.first;
-    const bool held = window.Holds(expert);
+    const bool held = window.Holds(key);
     int32_t start = 0;
     if (offsets) {
       int32_t total = counts.totals && (held || key < 0) ? counts.totals[expert] : 0, sum;
@@ -148,7 +158,7 @@ __device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Coun
 // In slot order, nearly every write would go to a line of its own. So a long chunk is first sorted
 // in shared memory, in the place of its counters.
 template <int kItems>
-__device__ void RecordInRowOrder(const SortSlots& task, const int32_t (&experts)[kItems],
+__device__ void RecordInRowOrder(const SortSlots& task, const int32_t (&keys)[kItems],
                                  const int32_t (&rows)[kItems], Window window,
                                  int32_t (*counters)[kWindowSize], int32_t* totals) {
   static_assert(kItems * kThreads * sizeof(int2) <= kWarps * sizeof(*counters));
@@ -165,9 +175,9 @@ __device__ void RecordInRowOrder(const SortSlots& task, const int32_t (&experts)
   int2* sorted = reinterpret_cast<int2*>(counters);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    if (!window.Holds(experts[i])) continue;
+    if (!window.Holds(keys[i])) continue;
     const int32_t slot = SlotOf<kItems>(i);
-    sorted[rows[i] + shifts[experts[i] - window.first]] = {slot, rows[i]};
+    sorted[rows[i] + shifts[keys[i]]] = {slot, rows[i]};
     if (task.slot_rows) task.slot_rows[slot] = rows[i];
   }
   __syncthreads();
@@ -179,7 +189,7 @@ __device__ int32_t* OffsetsOf(const SortSlots& task) { return task.offsets; }
 __device__ int32_t* OffsetsOf(const PruneSlots&) { return nullptr; }
 
 template <int kItems, typename Task>
-__global__ void __launch_bounds__(kThreads) RankChunks(Task task, Counts counts) {
+__global__ void __launch_bounds__(kThreads, 4) RankChunks(Task task, Counts counts) {
   __shared__ __align__(8) int32_t counters[kWarps][kWindowSize];
   __shared__ int32_t totals[kWindowSize];
   constexpr bool kSortsFirst = std::is_same_v<Task, SortSlots> && kItems == kLongChunk;
@@ -189,22 +199,23 @@ __global__ void __launch_bounds__(kThreads) RankChunks(Task task, Counts counts)
   __syncwarp();
   AwaitEarlierKernels();
 
-  int32_t experts[kItems], ranks[kItems];
-  LoadExperts(task.slots, experts);
-  RankInWarp(experts, window, warp_counters, ranks);
+  int32_t keys[kItems], ranks[kItems];
+  LoadKeys(task.slots, window, keys);
+  window.size <= 1 << kFewBits ? RankInWarp<kFewBits>(keys, window, warp_counters, ranks)
+                               : RankInWarp<kWindowBits>(keys, window, warp_counters, ranks);
   __syncthreads();
   StartWarps(counters, window, counts, OffsetsOf(task), totals);
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    if (window.Holds(experts[i])) {
-      ranks[i] += warp_counters[experts[i] - window.first];
-      if (!kSortsFirst) task.Record(SlotOf<kItems>(i), experts[i], ranks[i]);
-    } else if (experts[i] < 0 && blockIdx.y == 0 && SlotOf<kItems>(i) < task.slots.size) {
+    if (window.Holds(keys[i])) {
+      ranks[i] += warp_counters[keys[i]];
+      if (!kSortsFirst) task.Record(SlotOf<kItems>(i), window.first + keys[i], ranks[i]);
+    } else if (keys[i] < 0 && blockIdx.y == 0 && SlotOf<kItems>(i) < task.slots.size) {
       task.Record(SlotOf<kItems>(i), -1, -1);
     }
   }
-  if constexpr (kSortsFirst) RecordInRowOrder(task, experts, ranks, window, counters, totals);
+  if constexpr (kSortsFirst) RecordInRowOrder(task, keys, ranks, window, counters, totals);
 }
 
 // Calls `body` with the slots of one thread, and the grid. Short chunks finish sooner; long ones
