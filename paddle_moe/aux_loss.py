@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import paddle
 from paddle import Tensor, nn
 
@@ -28,20 +26,18 @@ class WithAuxLoss(WithFixedBuffers):
         return scale if self._loss_scale_is_set else _unless_float16(scale, x)
 
 
-class AddGradient(paddle.autograd.PyLayer):
-    """Passes `scores` on, and gives `loss` the gradient `scale` when they get theirs."""
-
-    @staticmethod
-    def forward(context: Any, scores: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
-        """The scale is read in the backward pass, as the fused router's is."""
-        context.scale, context.loss, context.trains_scores = scale, loss, not scores.stop_gradient
-        return scores.clone()
-
-    @staticmethod
-    def backward(context: Any, score_grads: Tensor) -> tuple[Tensor | None, ...]:
-        """Return the gradients of the scores, the loss and the scale."""
-        loss_grad = context.scale.astype(context.loss.dtype).reshape(context.loss.shape)
-        return score_grads if context.trains_scores else None, loss_grad, None
+def with_gradient_of(loss: Tensor, scale: Tensor, scores: Tensor) -> Tensor:
+    """Pass `scores` on, and give `loss` the gradient `scale` when they get theirs."""
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError(
+            "the loss of your own router is added in dygraph mode only; call the layer with "
+            "return_aux=True, and add that loss to yours"
+        )
+    # Not a PyLayer, on which a second backward pass crashes Paddle.
+    link = loss.clone()
+    link.register_hook(lambda grad: scale.astype(grad.dtype).reshape(grad.shape))
+    never = paddle.zeros_like(scores, "bool")
+    return paddle.where(never, link.sum().astype(scores.dtype), scores)
 
 
 def set_aux_loss_scale(model: nn.Layer, scale: float | Tensor) -> None:

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 
-from .aux_loss import AddGradient, WithAuxLoss
+from .aux_loss import WithAuxLoss, with_gradient_of
 from .checks import require_tensors
 from .expert_list import ExpertList
 from .experts import Experts
@@ -151,7 +151,7 @@ class MoE(WithAuxLoss):
         if mask is not None:
             ids = paddle.where(mask.unsqueeze(-1), ids, paddle.full_like(ids, -1))
         if self.training and not return_aux and not aux_loss.stop_gradient:
-            scores = AddGradient.apply(scores, aux_loss, self._loss_scale_for(x))
+            scores = with_gradient_of(aux_loss, self._loss_scale_for(x), scores)
         return ids, scores, aux_loss
 
     def _mix(self, x: Tensor, ids: Tensor, scores: Tensor, mask: Tensor | None) -> Tensor:

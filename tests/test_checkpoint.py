@@ -179,6 +179,18 @@ def test_another_model_is_refused(tmp_path, kwargs, message):
         load_checkpoint(tmp_path, MoE(d_model=8, num_experts=4, top_k=2, **same | kwargs))
 
 
+def test_a_checkpoint_of_format_version_one_opens_whole():
+    """Two ranks wrote these files. Never write them anew: users have ones like them."""
+    moe, rate = MoE(2, 1, 2, 1, "relu"), paddle.optimizer.lr.StepDecay(1.0, 1, 0.5)
+    optimizer = paddle.optimizer.Momentum(rate, parameters=moe.parameters())
+    assert load_checkpoint(Path(__file__).with_name("checkpoint_v1"), moe, optimizer) == {"step": 1}
+    velocities = [optimizer._accumulators["velocity"][p.name] for p in moe.parameters()]
+    for tensors, step in ((moe.parameters(), 1), (velocities, 2)):
+        values = np.concatenate([tensor.numpy().ravel() for tensor in tensors])
+        assert_array_equal(values, step * np.arange(1, 13))
+    assert rate() == 0.5
+
+
 def test_extra_must_fit_json(tmp_path):
     with pytest.raises(CheckpointError, match="extra must fit JSON, but holds a set"):
         save_checkpoint(tmp_path, new_layer()[0], extra={"seen": {1}})

@@ -1,5 +1,7 @@
 """Users' own routers and experts, on one rank and on several."""
 
+import copy
+
 import brute_force
 import numpy as np
 import paddle
@@ -82,6 +84,33 @@ def test_an_own_routers_loss_can_be_taken_and_its_padding_is_dropped(device):
     y, loss = moe(paddle.ones([3, WIDTH]), True, to_tensor([1, 0, 1]))
     assert y.numpy().any(-1).tolist() == [True, False, True]
     assert not loss.stop_gradient
+
+
+class SquaredWeight(nn.Layer):
+    """A router whose loss has the gradient 6."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([1], default_initializer=nn.initializer.Constant(3.0))
+
+    def forward(self, x):
+        return paddle.zeros([3, 2], "int64"), paddle.ones([3, 2]), self.weight.square().sum()
+
+
+def test_an_own_routers_loss_is_added_in_each_backward_pass():
+    moe = MoE(WIDTH, 4, 4, 2, router=SquaredWeight())
+    total = moe(paddle.ones([3, WIDTH])).sum()
+    total.backward(retain_graph=True)
+    total.backward()
+    assert moe.router.weight.grad.item() == 12
+
+
+def test_an_own_routers_loss_is_never_left_out_of_a_trace():
+    moe, x = MoE(WIDTH, 4, 4, 2, router=SquaredWeight()), paddle.ones([3, WIDTH])
+    with pytest.raises(RuntimeError, match="return_aux=True"):
+        paddle.jit.to_static(copy.deepcopy(moe), full_graph=True)(x)
+    paddle.jit.to_static(moe, full_graph=False)(x).sum().backward()
+    assert moe.router.weight.grad.item() == 6
 
 
 def with_constant_experts_on_one_rank():

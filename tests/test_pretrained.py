@@ -152,6 +152,9 @@ def test_missing_and_cut_files_are_named(models, tmp_path):
     (folder / shard).unlink()
     with pytest.raises(FileNotFoundError, match=f"lacks the file {shard}"):
         MoE.from_pretrained(folder, 1)
+    (folder / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(ValueError, match="lacks 'weight_map'"):
+        MoE.from_pretrained(folder, 1)
 
 
 def test_integer_weights_are_refused(models, tmp_path):

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from ..arrays import Array
 
 _SINGLE = "model.safetensors"
+_INDEX = f"{_SINGLE}.index.json"
 _DTYPES = {
     "F64": np.float64,
     "F32": np.float32,
@@ -43,7 +44,9 @@ class ModelFiles:
         self._headers: dict[str, tuple[Path, int, dict[str, Any]]] = {}
         self.config = self._json("config.json")
         try:
-            self._shard_of: dict[str, str] = self._json(f"{_SINGLE}.index.json")["weight_map"]
+            self._shard_of: dict[str, str] = self._json(_INDEX)["weight_map"]
+        except KeyError:
+            raise ValueError(f"the {_INDEX} of {self.name} lacks 'weight_map'") from None
         except FileNotFoundError:
             self._shard_of = dict.fromkeys(self._header(_SINGLE)[2], _SINGLE)
 
