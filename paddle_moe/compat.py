@@ -1,4 +1,4 @@
-"""The one module that knows how Paddle 2.6 and Paddle 3 differ."""
+"""The one module that knows how Paddle's versions differ."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ TENSOR_TYPES = (
 
 def same_in_every_mode(function: Function) -> Function:
     """Tell `to_static` to call `function` as it calls Paddle's own, and not to translate it."""
-    if IS_PADDLE_3:
+    if not paddle.__version__.startswith(("2.", "3.0.")):
         from paddle.jit.marker import unified
 
         return unified(function)
     from paddle.jit.sot.utils.paddle_api_config import add_break_graph_apis, paddle_api_list
 
-    # 2.6's bytecode tracer aborts on a program with a custom operator, so must call it eagerly.
+    # The older bytecode tracers must call it eagerly: 2.6's aborts on any custom operator.
     paddle_api_list.append(function)
     add_break_graph_apis([function])
     core.eval_frame_skip_file_prefix((os.path.dirname(__file__) + os.sep,))

@@ -1,6 +1,7 @@
 """Imported first, so that a missing Paddle gets a short message."""
 
 import importlib.util
+import zlib  # noqa: F401  Loaded after Paddle 2.6, it mixes with Paddle's own copy and crashes.
 
 from .build.advice import NO_PADDLE
 

@@ -49,6 +49,12 @@ def test_bench_refuses_with_the_cause(capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+def test_info_runs_in_a_new_process():
+    """Where nothing has been imported before Paddle, as pytest has here."""
+    command = [sys.executable, "-m", "paddle_moe", "info"]
+    assert subprocess.check_output(command, text=True, timeout=120).count(" ok\n") >= 2
+
+
 def test_a_missing_paddle_is_named():
     command = [sys.executable, "-S", "-c", "import paddle_moe"]
     how = {"cwd": Path(__file__).parents[1], "env": os.environ | {"PYTHONPATH": ""}}

@@ -4,9 +4,8 @@ import dataclasses
 
 import numpy as np
 import pytest
+from paddle.distributed import fleet
 from training import Plan, assert_trains_alike, run, start_of, train_alone, train_rank
-
-from paddle_moe.compat import IS_PADDLE_3
 
 BIASED = (("scoring", "sigmoid"), ("selection_bias", True), ("bias_update_rate", 0.01))
 RICH = (*BIASED, ("balance_over", "sequence"), ("z_loss", 0.01), ("bias", True))
@@ -43,8 +42,8 @@ PLANS = {
 
 @pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 def test_losses_and_weights_match_one_process(plan, device):
-    if plan.ep_degree > 1 and not IS_PADDLE_3:
-        pytest.skip("Paddle 2.6 has no ep_degree")
+    if plan.ep_degree > 1 and "ep_degree" not in fleet.DistributedStrategy().hybrid_configs:
+        pytest.skip("this Paddle has no ep_degree")
     plan = dataclasses.replace(plan, device=device)
     expected = train_alone(plan)
     assert_trains_alike(run(train_rank, plan), expected)

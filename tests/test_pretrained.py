@@ -141,6 +141,14 @@ def test_what_cannot_be_loaded_is_named(models, tmp_path, form, changes, layer, 
         MoE.from_pretrained(edited(models / form, tmp_path, **changes), layer)
 
 
+@pytest.mark.parametrize(
+    "key", ["num_hidden_layers", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"]
+)
+def test_a_setting_in_quotes_is_named(models, tmp_path, key):
+    with pytest.raises(TypeError, match=f"{key} must be .*, got '0'"):
+        MoE.from_pretrained(edited(models / "deepseek_v3", tmp_path, **{key: "0"}), 1)
+
+
 def test_missing_and_cut_files_are_named(models, tmp_path):
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         MoE.from_pretrained(tmp_path / "model", 1)

@@ -14,7 +14,7 @@ from paddle.distributed.communication.group import Group
 
 from .. import arrays
 from ..arrays import Array
-from ..checks import require_choice
+from ..checks import require_choice, require_count
 from ..compat import dtype_name
 from ..experts import Experts
 from ..ops.ranks import ranks_of
@@ -94,7 +94,7 @@ class _Block:
         require_readable(files)
         if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
             raise TypeError(f"layer must be an integer, got {layer!r}")
-        num_layers = config["num_hidden_layers"]
+        num_layers = require_count("num_hidden_layers", config["num_hidden_layers"], 2**31 - 1)
         if not 0 <= layer < num_layers:
             raise ValueError(f"layer {layer} is out of range: {files.name} has {num_layers} layers")
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..checks import require_count, require_factor, require_flag
+from ..ops.library import native
 from ..router_options import RouterOptions
 
 Config = Mapping[str, Any]
@@ -35,17 +37,21 @@ class Family:
     like_gpt_oss: bool = False
 
 
+def _renormalizes(norm_topk_prob: object) -> bool:
+    return norm_topk_prob is not None and require_flag("norm_topk_prob", norm_topk_prob)
+
+
 def _softmax(config: Config) -> RouterOptions:
-    return RouterOptions(renormalize=bool(config.get("norm_topk_prob", False)))
+    return RouterOptions(renormalize=_renormalizes(config.get("norm_topk_prob")))
 
 
 def _deepseek(config: Config) -> RouterOptions:
     return RouterOptions(
         scoring="sigmoid",
-        renormalize=bool(config["norm_topk_prob"]),
-        scale=config["routed_scaling_factor"],
-        num_groups=config["n_group"],
-        top_groups=config["topk_group"],
+        renormalize=_renormalizes(config["norm_topk_prob"]),
+        scale=require_factor("routed_scaling_factor", config["routed_scaling_factor"]),
+        num_groups=require_count("n_group", config["n_group"], native.max_expert_groups),
+        top_groups=require_count("topk_group", config["topk_group"], native.max_expert_groups),
         selection_bias=True,
     )
 
