@@ -43,6 +43,7 @@ def test_output_and_gradients(backend, activation, bias):
         pytest.param(200, (16, 8, 1100, 40), id="many experts"),
         pytest.param(1500, (520, 392, 4, 2), id="many tiles"),
         pytest.param(2100, (1280, 256, 16, 4), id="several waves of tiles"),
+        pytest.param(1100, (264, 328, 16, 2), id="groups of about one tile"),
         pytest.param(9000, (64, 264, 2, 2), id="long groups"),
     ],
 )

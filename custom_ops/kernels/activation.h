@@ -44,6 +44,15 @@ MOE_HOST_DEVICE Real Reciprocal(Real x) {
 #endif
 }
 
+MOE_HOST_DEVICE float CoarseTanh(float x) {
+#ifdef __CUDA_ARCH__
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::tanh(x);
+#endif
+}
+
 // A curve's call gives its value and slope. `Up` does the same for the half that a gate multiplies.
 struct PlainUp {
   template <typename Real>
@@ -61,12 +70,10 @@ struct Silu : PlainUp {
   }
 };
 
-constexpr double kInverseSqrt2Pi = 0.39894228040143268;
-
 struct Gelu : PlainUp {
   template <typename Real>
   MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
-    constexpr Real kInverseSqrt2 = 0.70710678118654752;
+    constexpr Real kInverseSqrt2 = 0.70710678118654752, kInverseSqrt2Pi = 0.39894228040143268;
     const Real bell = Exp(Real{-0.5} * x * x);
     Real cdf;
     if constexpr (sizeof(Real) == sizeof(double)) {
@@ -80,18 +87,20 @@ struct Gelu : PlainUp {
       const Real tail = 0.5f * t * series * bell;
       cdf = x < 0 ? tail : 1 - tail;
     }
-    return {x * cdf, cdf + x * Real{kInverseSqrt2Pi} * bell};
+    return {x * cdf, cdf + x * kInverseSqrt2Pi * bell};
   }
 };
 
-// For 16-bit results, in little over half the instructions: a logistic curve fitted to
-// within 3.1e-5 of the normal distribution, which is an eighth of float16's rounding.
+// For 16-bit results, with one special-function instruction: a curve fitted to within 3.1e-5 of the
+// normal distribution, which is an eighth of float16's rounding, and that curve's own slope.
 struct CoarseGelu : PlainUp {
   MOE_HOST_DEVICE Point<float> operator()(float x) const {
-    const float square = x * x, capped = fminf(square, 36);
-    const float logit = x * (1.5952552f + capped * (0.07385109f + capped * -0.00068234907f));
-    const float cdf = Reciprocal(1 + Exp(-logit));
-    return {x * cdf, cdf + x * float{kInverseSqrt2Pi} * Exp(-0.5f * square)};
+    constexpr float kFirst = 0.7976276f, kThird = 0.036925545f, kFifth = -0.00034117454f;
+    const float square = fminf(x * x, 36);
+    const float cdf = 0.5f + 0.5f * CoarseTanh(x * (kFirst + square * (kThird + square * kFifth)));
+    const float value = x * cdf;
+    const float steepness = 2 * kFirst + square * (6 * kThird + square * (10 * kFifth));
+    return {value, cdf + (value - value * cdf) * steepness};
   }
 };
 

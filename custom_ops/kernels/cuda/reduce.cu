@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kStripeThreads) SumGroups(BiasGradient task) {
 }
 
 // `kLanes` threads make one slot's gradient.
-template <typename T, int kLanes>
+template <typename T, int kLanes, bool kAligned>
 __global__ void SumScoreParts(ScoreGradient task) {
   AwaitEarlierKernels();
   const int64_t slot = ThreadIndex() / kLanes;
@@ -105,8 +105,9 @@ __global__ void SumScoreParts(ScoreGradient task) {
   if (row >= 0 && task.bias) {
     const T* bias = static_cast<const T*>(task.bias) + int64_t{task.slots.Expert(slot)} * width;
     const T* grads = static_cast<const T*>(task.output_grads.data) + slot / task.top_k * width;
+#pragma unroll kBatch
     for (int column = lane * kPackSize; column < width; column += kLanes * kPackSize) {
-      const Extent<false> extent{width - column};
+      const Extent<kAligned> extent{width - column};
       const Floats a = Widen(extent.Load(bias + column)), b = Widen(extent.Load(grads + column));
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) sum += a.at[i] * b.at[i];
@@ -145,9 +146,12 @@ void Run(const ScoreGradient& task, const Gpu& gpu) {
   WithElement(task.dtype, [&](auto element) {
     using T = decltype(element);
     if (task.bias || task.num_parts >= kWarpSize) {
-      Launch(SumScoreParts<T, kWarpSize>, Cover(task.slots.size, kWarpSize), gpu, task);
+      WithAlignment(task.output_grads.width, [&](auto aligned) {
+        Launch(SumScoreParts<T, kWarpSize, decltype(aligned)::value>,
+               Cover(task.slots.size, kWarpSize), gpu, task);
+      });
     } else {
-      Launch(SumScoreParts<T, 1>, Cover(task.slots.size), gpu, task);
+      Launch(SumScoreParts<T, 1, false>, Cover(task.slots.size), gpu, task);
     }
   });
 }

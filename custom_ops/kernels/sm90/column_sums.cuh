@@ -11,7 +11,7 @@ template <typename T>
 class ColumnSums {
  public:
   MOE_INLINE ColumnSums(bool wanted, const Tile& tile, int warp)
-      : is_wanted_(wanted && tile.row == 0 && tile.rows > 0), warp_(warp) {}
+      : is_wanted_(wanted && tile.sums_columns && tile.rows > 0), warp_(warp) {}
 
   // Before the stage is released.
   MOE_INLINE void Add(uint32_t boxes) {

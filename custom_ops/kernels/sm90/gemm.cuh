@@ -13,7 +13,7 @@ Extents ExtentsOf(Groups groups, int32_t left_width, int32_t right_width) {
   constexpr int kParts = decltype(G::epilogue)::kParts;
   constexpr int kTileColumns = G::Drain::kTileColumns / kParts;
   const int32_t columns = right_width / kParts;
-  return {groups, left_width, columns, kTileColumns, CeilDiv(columns, kTileColumns)};
+  return {groups, left_width, columns, kTileColumns, CeilDiv(columns, kTileColumns), G::kGathers};
 }
 
 template <typename G>
@@ -38,8 +38,16 @@ struct Family {
     LaunchGemm(gemm, row_tiles * extents.column_tiles, gpu);
   }
 
+  template <typename T, bool kTransposed>
+  static void Sum(const WeightGradient& task, const StoreEpilogue<T>&, const Gpu& gpu) {
+    const int32_t left = task.tokens.width, right = task.rows.width;
+    const BulkStore<T> store{MapMatrices(task.output, task.groups.count, kTransposed ? right : left,
+                                         kTransposed ? left : right, kWarpRows)};
+    Sum<T, kTransposed>(task, store, gpu);
+  }
+
   template <typename T, bool kTransposed, typename Epilogue>
-  static void Sum(const WeightGradient& task, Epilogue epilogue, const Gpu& gpu) {
+  static void Sum(const WeightGradient& task, const Epilogue& epilogue, const Gpu& gpu) {
     const Groups groups = task.groups;
     const Rows tokens = task.tokens, rows = task.rows;
     using G = Gemm<T, SumSchedule, RowGatherer<false>, GroupLoader, Epilogue, kTransposed>;

@@ -45,8 +45,8 @@ struct RowGatherer {
   static constexpr bool kDeep = kIsDeep, kGathers = true;
   static constexpr int kRunSteps = kDeep ? INT32_MAX : 4;
   static constexpr int kRows = kDeep ? kTileRows : kStepDepth;
-  static constexpr int kWarpRows = kRows / kProducerWarps, kRowsPerPass = kWarpSize / 8;
-  static constexpr int kPasses = kWarpRows / kRowsPerPass;
+  static constexpr int kRowsPerWarp = kRows / kProducerWarps, kRowsPerPass = kWarpSize / 8;
+  static constexpr int kPasses = kRowsPerWarp / kRowsPerPass;
 
   // One thread's rows in one step; -1 outside the group.
   struct Sources {
@@ -67,18 +67,22 @@ struct RowGatherer {
   // For the run that starts at `step`.
   MOE_INLINE int2 LookUp(const Work& work, int step, int warp) const {
     const int mine = RowOf(warp, Lane() / kRowsPerPass % kPasses, Lane() % kRowsPerPass);
-    if constexpr (kDeep) return {mine < work.tile.rows ? rows.Source(work.tile.row + mine) : -1};
+    if constexpr (kDeep) {
+      const Tile& tile = work.tile;
+      const int within = mine % kWarpRows, row = mine / kWarpRows * tile.warp_rows + within;
+      return {within < tile.warp_rows && row < tile.rows ? rows.Source(tile.row + row) : -1};
+    }
     const auto of_step = [&](int wanted) {
       const int row = work.RowOfStep(wanted) + mine;
       return wanted < work.tile.steps && row >= 0 ? rows.Source(work.begin + row) : -1;
     };
-    step += Lane() / kWarpRows;
+    step += Lane() / kRowsPerWarp;
     return {of_step(step), of_step(step + 2)};
   }
 
   MOE_INLINE static Sources HandOut(int2 looked_up, int step) {
     const int32_t mine = step & 2 ? looked_up.y : looked_up.x;
-    const int first_lane = (step & 1) * kWarpRows + Lane() / 8;
+    const int first_lane = (step & 1) * kRowsPerWarp + Lane() / 8;
     Sources sources;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

@@ -2,9 +2,11 @@
 // multiply 64 of a tile's rows. docs/kernels.md explains the barriers.
 #pragma once
 
+#include "kernels/sm90/bulk_drain.cuh"
 #include "kernels/sm90/column_sums.cuh"
-#include "kernels/sm90/drain.cuh"
+#include "kernels/sm90/direct_drain.cuh"
 #include "kernels/sm90/loaders.cuh"
+#include "kernels/sm90/staged_drain.cuh"
 
 namespace paddle_moe::sm90 {
 
@@ -18,9 +20,9 @@ template <typename Element, typename ScheduleType, typename Left, typename Right
 struct Gemm {
   using T = Element;
   using Schedule = ScheduleType;
-  using Drain = std::conditional_t<std::is_same_v<typename Epilogue::Value, float>,
-                                   DirectDrain<Epilogue, kTransposesOutput>,
-                                   StagedDrain<Epilogue, kTransposesOutput>>;
+  using Drain = std::conditional_t<
+      std::is_same_v<typename Epilogue::Value, float>, DirectDrain<Epilogue, kTransposesOutput>,
+      std::conditional_t<Left::kDeep, StagedDrain<Epilogue>, BulkDrain<T, kTransposesOutput>>>;
   static constexpr bool kGathers = Left::kGathers;
   static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;
   static constexpr int kRunSteps = Left::kRunSteps;
@@ -72,7 +74,10 @@ struct Cursor {
     const uint32_t at = base + offsetof(Shared, tiles) + stage * sizeof(Tile);
     const uint4 a = LoadSharedIf(Lane() == 0, at);
     const uint4 b = LoadSharedIf(Lane() == 0, at + sizeof(uint4));
-    return {Uniform(a.x), Uniform(a.y), Uniform(a.z), Uniform(a.w), Uniform(b.x)};
+    Tile tile{Uniform(a.x), Uniform(a.y), Uniform(a.z), Uniform(a.w), Uniform(b.x)};
+    if (G::kGathers && G::kLeftDeep) tile.warp_rows = Uniform(b.y);
+    if (G::kMaySumColumns) tile.sums_columns = Uniform(b.z);
+    return tile;
   }
   MOE_INLINE void Advance() {
     if (++stage == G::kStages) stage = 0, lap ^= 1;
@@ -138,6 +143,18 @@ MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, uint32_t base
   if constexpr (G::kGathers) ArriveAfterCopies(cursor.Full());
 }
 
+template <typename G, int kCount>
+MOE_INLINE void StartMmas(float (&sums)[kCount], const Cursor<G>& cursor, int consumer, bool adds) {
+  BeginMmas();
+#pragma unroll
+  for (int slice = 0; slice < kStepDepth / kMmaDepth; ++slice) {
+    Mma<typename G::T, G::kLeftDeep, G::kRightDeep>(
+        sums, Descriptor<G::kLeftDeep>(cursor.Left() + consumer * kBoxBytes, slice),
+        Descriptor<G::kRightDeep>(cursor.Right(), slice), adds || slice > 0);
+  }
+  CommitMmas();
+}
+
 template <typename G>
 MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
   constexpr unsigned kRounds = G::Drain::kRounds;
@@ -153,22 +170,13 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
     cursor.AwaitFull();
     const Tile tile = cursor.ReadTile();
     if (tile.steps == 0) break;
-    const bool has_rows = tile.rows > consumer * kBox;
+    const bool has_rows = tile.rows > consumer * kWarpsPerConsumer * tile.warp_rows;
     drain.Expect(tile);
     ColumnSums<typename G::T> column_sums(G::kMaySumColumns && gemm.column_sums, tile, warp);
     uint32_t in_use = 0;
     const auto multiply = [&](int step) {
       cursor.AwaitFull();
-      if (has_rows) {
-        BeginMmas();
-#pragma unroll
-        for (int slice = 0; slice < kStepDepth / kMmaDepth; ++slice) {
-          Mma<typename G::T, G::kLeftDeep, G::kRightDeep>(
-              sums, Descriptor<G::kLeftDeep>(cursor.Left() + consumer * kBoxBytes, slice),
-              Descriptor<G::kRightDeep>(cursor.Right(), slice), step > 0 || slice > 0);
-        }
-        CommitMmas();
-      }
+      if (has_rows) StartMmas(sums, cursor, consumer, step > 0);
       AwaitMmas<1>();
       release(step > 0, in_use);
       column_sums.Add(cursor.Right());

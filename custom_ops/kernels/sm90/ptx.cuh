@@ -110,6 +110,27 @@ MOE_INLINE void CopyBoxToPair(uint32_t to, const CUtensorMap& map, int3 at, uint
       : "memory");
 }
 
+// Copies out of shared memory.
+
+// Between this thread's writes to shared memory and a StoreBox of them.
+MOE_INLINE void PublishToCopyEngine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+MOE_INLINE void StoreBox(const CUtensorMap& map, int3 at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+      : "memory");
+}
+
+MOE_INLINE void CommitBoxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until the boxes that this thread has committed may be overwritten.
+MOE_INLINE void AwaitBoxesRead() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Accesses by the threads themselves.
+
 // Four 8 x 8 matrices from the MMA's register layout; lane i gives the address of row i.
 template <bool kTransposed>
 MOE_INLINE void StoreMatrices(uint32_t row, const uint32_t* pairs) {

@@ -8,6 +8,7 @@ namespace paddle_moe::sm90 {
 
 constexpr int kTileRows = 2 * kBox;
 constexpr int kStepDepth = kBox;
+constexpr int kWarpRows = 16;  // Of a tile, for each consumer warp.
 
 // Blocks work in pairs, step for step, so that both can be sent one copy of the right operand.
 constexpr int kClusterSize = 2;
@@ -19,7 +20,9 @@ struct alignas(16) Tile {
   int32_t row;
   int32_t rows;
   int32_t column;
-  int32_t steps;  // 0 ends the schedule.
+  int32_t steps;                  // 0 ends the schedule.
+  int32_t warp_rows = kWarpRows;  // How many of each warp's rows are in use.
+  int32_t sums_columns = false;   // One tile of each column does.
 };
 
 struct Work {
@@ -40,6 +43,7 @@ struct Extents {
   int32_t columns;  // Of one part of the output.
   int32_t tile_columns;
   int32_t column_tiles;
+  bool gathers;  // The rows, which may then go anywhere in a tile.
 };
 
 MOE_INLINE bool PartnerIsInColumn(unsigned down, unsigned height) {
@@ -77,9 +81,18 @@ class RowSchedule {
       local -= first_tile * column_tiles;
       height = min(band, row_tiles - first_tile);
     }
-    const int down = local % height, row = (first_tile + down) * kTileRows;
-    const Tile tile{first_group_ + lane, begin + row, min(kTileRows, length - row),
-                    static_cast<int>(local / height) * extents_.tile_columns, steps};
+    // Where a pair would split its rows 128 to a few, 96 to the rest shortens the busiest warp's
+    // epilogue, and takes no more products.
+    const bool evens = extents_.gathers && length > kTileRows && length <= kTileRows + kBox;
+    const int warp_rows = evens ? kWarpRows * 3 / 4 : kWarpRows;
+    const int rows = kTileRows / kWarpRows * warp_rows;
+    const int down = local % height, row = (first_tile + down) * rows;
+    const Tile tile{first_group_ + lane,
+                    begin + row,
+                    min(rows, length - row),
+                    static_cast<int>(local / height) * extents_.tile_columns,
+                    steps,
+                    warp_rows};
     return {tile, 0, 0, PartnerIsInColumn(down, height)};
   }
 
@@ -165,7 +178,9 @@ class SumSchedule {
     const int column = local / row_tiles * extents_.tile_columns;
     const int rows = column < extents_.columns ? min(kTileRows, extents_.left_width - row) : 0;
     const int steps = max(1, CeilDiv(length, kStepDepth));  // An empty group takes a step of zeros.
-    return {{group, row, rows, column, steps}, begin, length, PartnerIsInColumn(down, row_tiles)};
+    Tile tile{group, row, rows, column, steps};
+    tile.sums_columns = down == (place + local / row_tiles) % row_tiles;  // Blocks take turns.
+    return {tile, begin, length, PartnerIsInColumn(down, row_tiles)};
   }
 
  private:

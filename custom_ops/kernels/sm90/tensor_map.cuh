@@ -1,4 +1,5 @@
-// Descriptions of global memory for the copy engine (TMA), which reads what lies outside as zeros.
+// Descriptions of global memory for the copy engine (TMA), which reads what lies outside as zeros
+// and does not write it.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -37,10 +38,11 @@ inline CUtensorMap EncodeMap(const void* data, const cuuint64_t (&sizes)[3],
   return map;
 }
 
-// `count` matrices, read a box at a time from {column, row, matrix}.
-inline CUtensorMap MapMatrices(const void* data, uint64_t count, uint64_t rows, uint64_t columns) {
+// `count` matrices, a box at a time at {column, row, matrix}.
+inline CUtensorMap MapMatrices(const void* data, uint64_t count, uint64_t rows, uint64_t columns,
+                               uint32_t box_rows = kBox) {
   const uint64_t stride = columns * kElementBytes;
-  return EncodeMap(data, {columns, rows, count}, {stride, rows * stride}, kBox);
+  return EncodeMap(data, {columns, rows, count}, {stride, rows * stride}, box_rows);
 }
 
 // A matrix seen through a sliding window, read from {column, row in the window, its first row}.
