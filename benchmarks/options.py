@@ -35,21 +35,25 @@ def report() -> None:
 
 def _rows() -> Iterator[list[str]]:
     for name in ("classic", "qwen3"):
-        shape = SHAPES[name]
-        plain, monitored, accumulating = (Workload(shape) for _ in range(3))
+        plain = Workload(SHAPES[name])
         if name == "qwen3":
-            yield [
-                "DeepSeek-V3's routing",
-                name,
-                _ratio(Workload(shape, router=DEEPSEEK).step, plain),
-            ]
+            yield ["DeepSeek-V3's routing", name, _ratio(_twin(plain, DEEPSEEK).step, plain)]
         else:
-            yield ["FMoETransformerMLP", name, _ratio(_as_fastmoe(Workload(shape)).step, plain)]
+            yield ["FMoETransformerMLP", name, _ratio(_as_fastmoe(_twin(plain)).step, plain)]
+        monitored, accumulating = _twin(plain), Workload(plain.shape)
         RoutingMonitor(monitored.moe)
         yield ["RoutingMonitor", name, _ratio(monitored.step, plain)]
         for weight in (accumulating.moe.experts.up_weight, accumulating.moe.experts.down_weight):
             weight.main_grad = None
         yield ["float32 main_grad", name, _ratio(accumulating.step, plain)]
+
+
+def _twin(plain: Workload, router: RouterOptions | None = None) -> Workload:
+    """Return a layer on the very same experts, so that where they lie makes no difference."""
+    twin = Workload(plain.shape, router=router)
+    twin.moe.experts = plain.moe.experts
+    twin.parameters |= dict(plain.moe.experts.named_parameters())
+    return twin
 
 
 def _as_fastmoe(workload: Workload) -> Workload:

@@ -11,19 +11,23 @@ BATCHES = 7
 
 def median_ms(step: Step, synchronize: Step, min_calls: int = 10) -> float:
     """Return the median over batches of the time of one call. A batch lasts at least 30 ms."""
-    step()
-    calls = max(min_calls, math.ceil(30 / _batch_ms(step, synchronize, min_calls)))
+    calls = _calls_per_batch(step, synchronize, min_calls)
     return statistics.median(_batch_ms(step, synchronize, calls) for _ in range(BATCHES))
 
 
 def median_ratio(step: Step, baseline: Step, synchronize: Step, turns: int = 60) -> float:
     """Return the median ratio over short turns, since a card's clock drifts by several percent."""
-    ratios = []
+    calls, ratios = _calls_per_batch(step, synchronize, 4), []
     for turn in range(turns):
         order = 1 if turn % 2 else -1
-        first, second = (_batch_ms(each, synchronize, 8) for each in (step, baseline)[::order])
+        first, second = (_batch_ms(each, synchronize, calls) for each in (step, baseline)[::order])
         ratios.append((first / second) ** order)
     return statistics.median(ratios)
+
+
+def _calls_per_batch(step: Step, synchronize: Step, min_calls: int) -> int:
+    step()
+    return max(min_calls, math.ceil(30 / _batch_ms(step, synchronize, min_calls)))
 
 
 def _batch_ms(step: Step, synchronize: Step, calls: int) -> float:

@@ -38,7 +38,7 @@ class NextLayer(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, _y: Tensor, y_grad: Tensor, unit: Tensor) -> Tensor:
         context.y_grad = y_grad
-        return unit.detach()
+        return unit.clone()
 
     @staticmethod
     def backward(context: Any, _unit_grad: Tensor) -> tuple[Tensor, None, None]:
