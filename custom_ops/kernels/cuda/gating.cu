@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kCountThreads) CountChoices(ReviewChoices task
   const int first = blockIdx.y * kWindowSize, size = min(kWindowSize, gating.num_experts - first);
   for (int e = threadIdx.x; e < size; e += kCountThreads) counts[e] = 0;
   __syncthreads();
-  AwaitEarlierKernels();
+  AwaitEarlierKernelsForBoth();
 
   const int64_t run = blockIdx.x / run_chunks, run_slots = gating.run_length * gating.top_k;
 #pragma unroll
@@ -152,21 +152,28 @@ __device__ Value SumOverWarps(Value value) {
   return LaneSum(values[Lane()]);
 }
 
+// The last block to finish adds up all blocks' terms, in a fixed order. Until then, the count of
+// real tokens counts the finished blocks.
 __global__ void __launch_bounds__(kSumThreads)
     ReviewTokens(const __grid_constant__ ReviewChoices task, Token::Terms* block_terms) {
-  AwaitEarlierKernels();
+  if (task.gating.balance_weight != 0) AwaitEarlierKernels();  // Nothing else needs the counts.
   Token::Terms terms;
   if (TokenIndex() < task.gating.num_tokens) terms = Token(task.gating, TokenIndex()).Review(task);
   terms = {SumOverWarps(terms.real), SumOverWarps(terms.loss), SumOverWarps(terms.entropy)};
-  if (threadIdx.x == 0) block_terms[blockIdx.x] = terms;
-}
-
-__global__ void __launch_bounds__(kSumThreads)
-    SumTerms(ReviewChoices task, const Token::Terms* terms, int32_t size) {
   AwaitEarlierKernels();
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    block_terms[blockIdx.x] = terms;
+    __threadfence();
+    is_last = atomicAdd(&task.counts[task.gating.NumCounts() - 1], 1) == gridDim.x - 1;
+    __threadfence();
+  }
+  if (!__syncthreads_or(is_last)) return;
+
   double tokens = 0, loss = 0, entropy = 0;
-  for (int i = threadIdx.x; i < size; i += kSumThreads) {
-    tokens += terms[i].real, loss += terms[i].loss, entropy += terms[i].entropy;
+  for (unsigned i = threadIdx.x; i < gridDim.x; i += kSumThreads) {
+    const volatile Token::Terms& block = block_terms[i];
+    tokens += block.real, loss += block.loss, entropy += block.entropy;
   }
   const auto total = [](double sum) { return SumOverWarps(LaneSum(sum)); };
   tokens = total(tokens), loss = total(loss), entropy = total(entropy);
@@ -202,7 +209,6 @@ void Run(const ReviewChoices& task, const Gpu& gpu) {
   const int32_t blocks = CeilDiv(gating.num_tokens, kSumWarps);
   auto* terms = gpu.Scratch<Token::Terms>(blocks);
   Launch(ReviewTokens, {dim3(blocks), kSumThreads}, gpu, task, terms);
-  Launch(SumTerms, {dim3(1), kSumThreads}, gpu, task, terms, blocks);
 }
 
 void Run(const LogitGradient& task, const Gpu& gpu) {

@@ -50,6 +50,14 @@ __device__ __forceinline__ void AwaitEarlierKernels() {
 #endif
 }
 
+// The same, but the next kernel starts only when this one alone still runs. That one may then read
+// what earlier kernels wrote before it waits.
+__device__ __forceinline__ void AwaitEarlierKernelsForBoth() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 template <typename... Parameters, typename... Arguments>
 void Launch(void (*kernel)(Parameters...), Grid grid, const Gpu& gpu, const Arguments&... args) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;

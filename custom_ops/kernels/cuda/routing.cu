@@ -75,7 +75,7 @@ using BlockScan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 // One block turns one expert's row of the table into its exclusive prefix sum.
 __global__ void __launch_bounds__(kThreads) SumChunks(int32_t* table, int chunks, Integers totals) {
   __shared__ BlockScan::TempStorage storage;
-  AwaitEarlierKernels();
+  AwaitEarlierKernelsForBoth();
   int32_t* row = table + int64_t{blockIdx.x} * chunks;
   int32_t total = 0;
   for (int first = 0; first < chunks; first += kThreads) {
@@ -133,6 +133,9 @@ __device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Coun
        first += kThreads) {
     const int expert = first + threadIdx.x, key = expert - window.first;
     const bool held = window.Holds(key);
+    const int32_t before_chunk = held && counts.before_chunk
+                                     ? counts.before_chunk[int64_t{expert} * gridDim.x + blockIdx.x]
+                                     : 0;
     int32_t start = 0;
     if (offsets) {
       int32_t total = counts.totals && (held || key < 0) ? counts.totals[expert] : 0, sum;
@@ -145,7 +148,7 @@ __device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Coun
       if (held && blockIdx.x == 0 && expert == 0) offsets[0] = 0;
     }
     if (!held) continue;
-    if (counts.before_chunk) start += counts.before_chunk[int64_t{expert} * gridDim.x + blockIdx.x];
+    start += before_chunk;
     for (int w = 0; w < kWarps; ++w) {
       const int32_t count = counters[w][key];
       counters[w][key] = start;
@@ -197,12 +200,13 @@ __global__ void __launch_bounds__(kThreads, 4) RankChunks(Task task, Counts coun
   const Window window(task.slots);
   for (int e = Lane(); e < window.size; e += kWarpSize) warp_counters[e] = 0;
   __syncwarp();
-  AwaitEarlierKernels();
+  if (!counts.totals) AwaitEarlierKernels();  // Otherwise SumChunks has, and is still at work.
 
   int32_t keys[kItems], ranks[kItems];
   LoadKeys(task.slots, window, keys);
   window.size <= 1 << kFewBits ? RankInWarp<kFewBits>(keys, window, warp_counters, ranks)
                                : RankInWarp<kWindowBits>(keys, window, warp_counters, ranks);
+  AwaitEarlierKernels();
   __syncthreads();
   StartWarps(counters, window, counts, OffsetsOf(task), totals);
   __syncthreads();
