@@ -25,15 +25,15 @@ class TensorCoreAccumulator {
       uint4 a[kNumStrips], b[kNumStrips];
 #pragma unroll
       for (int i = 0; i < kNumStrips; ++i) {
-        if (i < kStrips) a[i] = LoadBlock(left, QuarterRow() + i * kStripRows, depth);
-        b[i] = LoadBlock(right, QuarterColumn() + i * kStripRows, depth);
+        if (i < kStrips) a[i] = LoadBlock<Side::kLeft>(left, QuarterRow() + i * kStripRows, depth);
+        b[i] = LoadBlock<Side::kRight>(right, QuarterColumn() + i * kStripRows, depth);
       }
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) {
 #pragma unroll
         for (int j = 0; j < kNumStrips; ++j) {
-          Mma<T>(sums_[i][2 * j], a[i], {b[j].x, b[j].z});
-          Mma<T>(sums_[i][2 * j + 1], a[i], {b[j].y, b[j].w});
+          Mma<T>(sums_[i][2 * j], a[i], {b[j].x, b[j].y});
+          Mma<T>(sums_[i][2 * j + 1], a[i], {b[j].z, b[j].w});
         }
       }
     }

@@ -121,8 +121,9 @@ __device__ __forceinline__ int FirstRowTile(const Groups& groups, int group) {
   return groups.Begin(group) / kTileSize + group;
 }
 
-// Blocks that run together share weights across this many row tiles.
-constexpr int kBand = 16;
+// Blocks go down this many row tiles before the next column, so that those running together find
+// both operands in L2.
+constexpr int kBand = 8;
 
 template <typename T, bool kTransposed, typename Epilogue>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -174,9 +175,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   using Operand = Tile<T, false>;
   const int row_tiles = CeilDiv(left_rows.width, kTileSize);
   const int column_tiles = CeilDiv(right_rows.width, kTileSize);
-  const int row = blockIdx.x % row_tiles * kTileSize;
-  const int column = blockIdx.x / row_tiles % column_tiles * kTileSize;
-  const int group = blockIdx.x / row_tiles / column_tiles;
+  const int tiles = row_tiles * column_tiles;
+  const int group = blockIdx.x / tiles, in_group = blockIdx.x % tiles;
+  const int band_top = in_group / (kBand * column_tiles) * kBand;
+  const int height = min(kBand, row_tiles - band_top), in_band = in_group - band_top * column_tiles;
+  const int row = (band_top + in_band % height) * kTileSize, column = in_band / height * kTileSize;
   AwaitEarlierKernels();
   const int32_t begin = groups.Begin(group), end = groups.End(group);
 

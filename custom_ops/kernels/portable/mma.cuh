@@ -8,20 +8,27 @@ namespace paddle_moe::portable {
 template <typename T>
 constexpr int kMmaDepth = 32 / sizeof(T);
 
-// 16 of `outer` by kMmaDepth, in quarters: both halves of `outer` at the first depths, then the
-// rest.
-template <typename T, bool kDeep>
+enum class Side { kLeft, kRight };
+
+// 16 of `outer` by kMmaDepth, in quarters. They come in the order of Mma's operands, which must lie
+// in neighbouring registers: any other order costs more moves than there are products.
+template <Side kSide, typename T, bool kDeep>
 __device__ __forceinline__ uint4 LoadBlock(const Tile<T, kDeep>& tile, int outer, int depth) {
+  const auto outer_of = [&](int quarter) {
+    return outer + (kSide == Side::kLeft ? quarter % 2 : quarter / 2) * 8;
+  };
+  const auto depth_of = [&](int quarter) {
+    return depth + (kSide == Side::kLeft ? quarter / 2 : quarter % 2) * (kMmaDepth<T> / 2);
+  };
   if constexpr (std::is_same_v<T, float>) {
-    const auto at = [&](int o, int d) {
-      return __float_as_uint(*tile.At(outer + o + Lane() / 4, depth + d + Lane() % 4));
+    const auto at = [&](int quarter) {
+      return __float_as_uint(*tile.At(outer_of(quarter) + Lane() / 4, depth_of(quarter) + Lane() % 4));
     };
-    return {at(0, 0), at(8, 0), at(0, 4), at(8, 4)};
+    return {at(0), at(1), at(2), at(3)};
   }
-  const int row = Lane() % 8;
-  outer += Lane() / 8 % 2 * 8 + (kDeep ? row : 0);
-  depth += Lane() / 16 * 8 + (kDeep ? 0 : row);
-  const uint32_t from = __cvta_generic_to_shared(tile.At(outer, depth));
+  const int quarter = Lane() / 8, row = Lane() % 8;
+  const T* line = tile.At(outer_of(quarter) + (kDeep ? row : 0), depth_of(quarter) + (kDeep ? 0 : row));
+  const uint32_t from = __cvta_generic_to_shared(line);
   uint4 block;
 #define MOE_LDMATRIX(suffix)                                                                \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
