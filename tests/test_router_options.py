@@ -103,6 +103,25 @@ def test_to_static(plain_backend, full_graph):
     case.check(mask, paddle.jit.to_static(case.router, full_graph=full_graph))
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_the_layer_as_one_operator_matches_its_two_parts(plain_backend, options, bias):
+    """Each option changes what that operator keeps, and so where the rest of it lies."""
+    case = Case(plain_backend, (3, 17), (24, 40, 16, 3), options | {"jitter": 0.1}, bias=bias)
+    if case.moe.router.bias is not None:
+        case.parameters["router bias"] = case.moe.router.bias
+    mask = to_tensor(case.rng.random((3, 17)) < 0.8)
+
+    def step():
+        paddle.seed(1)
+        results = case.step(lambda x: case.moe(x, mask=mask))
+        return {name: to_float64(value) for name, value in results.items()}
+
+    together = step()
+    case.moe.router.register_forward_pre_hook(lambda *_: None)
+    case.check(together, step())
+
+
 def test_padding_changes_nothing_for_the_real_tokens(plain_backend):
     options = LOSSES | {"capacity_factor": 1.0, "selection_bias": True, "bias_update_rate": 0.1}
     case = Case(plain_backend, 16, (32, 48, 4, 2), options, shared=SharedExpertOptions(8))

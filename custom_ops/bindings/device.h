@@ -21,6 +21,11 @@ T* Data(const Tensor& tensor) {
   return static_cast<T*>(const_cast<void*>(tensor.data()));
 }
 
+// Null past the end of the list.
+inline void* DataAt(const Tensors& list, size_t i) {
+  return i < list.size() ? Data(list[i]) : nullptr;
+}
+
 inline Integers AsIntegers(const Tensor& tensor) {
   return {Data(tensor), tensor.dtype() == DataType::INT64};
 }
@@ -61,6 +66,18 @@ inline int64_t RowBytes(const Tensor& rows) {
   return rows.shape().back() * phi::SizeOf(rows.dtype());
 }
 
+inline Shapes ShapesOf(const Tensors& list) {
+  Shapes shapes(list.size());
+  std::transform(list.begin(), list.end(), shapes.begin(), std::mem_fn(&Tensor::shape));
+  return shapes;
+}
+
+inline Dtypes DtypesOf(const Tensors& list) {
+  Dtypes dtypes(list.size());
+  std::transform(list.begin(), list.end(), dtypes.begin(), std::mem_fn(&Tensor::dtype));
+  return dtypes;
+}
+
 inline Optional<Shape> ShapeOf(const Optional<Tensor>& tensor) {
   return tensor ? Optional<Shape>(tensor->shape()) : paddle::none;
 }
@@ -91,16 +108,22 @@ class Device {
 
   // An input as the kernels need it. Only a view into another tensor is ever copied.
   Tensor Input(const char* name, const Tensor& tensor) const {
-    Require(IsPresent(tensor), name, " holds no data");
-    if (tensor.numel() == 0) return tensor;
-    Require(tensor.place() == place_, name, " is on ", tensor.place(), " but ", name_, " is on ",
-            place_);
-    const bool aligned = reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
-    return aligned || tensor.is_cpu() ? tensor : paddle::experimental::assign(tensor);
+    return IsUsable(name, tensor) ? tensor : paddle::experimental::assign(tensor);
   }
 
   Tensor Input(const char* name, const Optional<Tensor>& tensor) const {
     return tensor ? Input(name, *tensor) : Tensor();
+  }
+
+  // Likewise, just its data. That lasts as long as the tensor and this object do.
+  template <typename T = void>
+  T* Read(const char* name, const Tensor& tensor) const {
+    return Data<T>(IsUsable(name, tensor) ? tensor : copies_.emplace_back(Input(name, tensor)));
+  }
+
+  template <typename T = void>
+  T* Read(const char* name, const Optional<Tensor>& tensor) const {
+    return tensor ? Read<T>(name, *tensor) : nullptr;
   }
 
   Tensor Empty(const Shape& shape, DataType dtype) const { return Allocate(shape, dtype, place_); }
@@ -167,8 +190,18 @@ class Device {
 #endif
 
  private:
+  // False if the tensor must be copied; an error if even that would not do.
+  bool IsUsable(const char* name, const Tensor& tensor) const {
+    Require(IsPresent(tensor), name, " holds no data");
+    if (tensor.numel() == 0) return true;
+    Require(tensor.place() == place_, name, " is on ", tensor.place(), " but ", name_, " is on ",
+            place_);
+    return IsCpu() || reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
+  }
+
   const char* name_;
   paddle::Place place_;
+  mutable Tensors copies_;
 #ifdef PADDLE_MOE_WITH_CUDA
   std::optional<GpuScope> scope_;
   Gpu gpu_;

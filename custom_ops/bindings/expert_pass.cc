@@ -5,162 +5,151 @@
 #include "kernels/routing.h"
 
 namespace paddle_moe {
+namespace {
 
-ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-                       Activation activation)
-    : device_(device),
-      in_(inputs),
-      ids_(ids),
-      activation_(activation),
-      dtype_(device.LayerType(inputs.x.dtype())),
-      num_experts_(inputs.down_weight.dims()[0]),
-      d_hidden_(inputs.down_weight.dims()[1]),
-      d_model_(inputs.down_weight.dims()[2]),
-      d_up_(inputs.up_weight.dims()[2]),
-      top_k_(ids.shape().back()),
-      num_slots_(ids.numel()) {}
+// A layout holds each row's score, each row's token, each slot's row, and the groups' offsets.
+int64_t ScoreWords(const ExpertBank& bank) { return bank.dtype == DataType::FLOAT64 ? 2 : 1; }
 
-ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-                       Activation activation, int32_t num_rows)
-    : ExpertPass(device, inputs, ids, activation) {
-  num_rows_ = num_rows;
-  layout_ = device_.Empty({(score_words() + 1) * num_rows_ + num_slots_ + num_experts_ + 1},
-                          DataType::INT32);
-  device_.Launch(SortSlots{.slots = AsSlots(ids_, num_experts_),
-                           .top_k = top_k_,
+}  // namespace
+
+int64_t LayoutWords(const ExpertBank& bank, int32_t num_slots, int32_t num_rows) {
+  return (ScoreWords(bank) + 1) * num_rows + num_slots + bank.num_experts + 1;
+}
+
+int32_t RowsInLayout(const ExpertBank& bank, int32_t num_slots, int64_t words) {
+  return (words - LayoutWords(bank, num_slots, 0)) / (ScoreWords(bank) + 1);
+}
+
+int32_t* ExpertPass::row_tokens() const {
+  return kept_.layout + ScoreWords(bank_) * batch_.num_rows;
+}
+
+Tensor ExpertPass::Forward(const Shape& shape) const {
+  const bool is_wide = dtype_ == DType::kFloat64;
+  device_.Launch(SortSlots{.slots = slots(),
+                           .top_k = batch_.top_k,
                            .offsets = offsets(),
                            .row_tokens = {row_tokens()},
                            .slot_rows = slot_rows(),
-                           .scores = AsReals(in_.scores),
-                           .row_scores = {row_scores(), dtype_ == DType::kFloat64}});
-}
-
-ExpertPass::ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-                       Activation activation, const Tensor& layout)
-    : ExpertPass(device, inputs, ids, activation) {
-  num_rows_ = (layout.numel() - num_slots_ - num_experts_ - 1) / (score_words() + 1);
-  layout_ = layout;
-}
-
-Tensor ExpertPass::NewPreActivation(bool needed) const {
-  return device_.EmptyIf(needed, {num_rows_, d_up_}, in_.x.dtype());
-}
-
-Tensor ExpertPass::Forward(const Tensor& pre_activation) const {
-  const Tensor activated = ProjectUp(pre_activation), rows = NewRows(d_model_);
+                           .scores = {batch_.scores, is_wide},
+                           .row_scores = {row_scores(), is_wide}});
+  const Tensor activated = ProjectUp(kept_.pre_activation), rows = NewRows(bank_.d_model);
   device_.Launch(Project{.dtype = dtype_,
                          .groups = groups(),
-                         .input = {Data(activated), d_hidden_},
-                         .weights = {Data(in_.down_weight), d_model_},
-                         .bias = Data(in_.down_bias),
+                         .input = {Data(activated), bank_.d_hidden},
+                         .weights = {bank_.down_weight, bank_.d_model},
+                         .bias = bank_.down_bias,
                          .output = Data(rows)});
-  const Tensor y = device_.Empty(in_.x.shape(), in_.x.dtype());
-  SumOverSlots(rows, Data(in_.scores), nullptr, y);
+  const Tensor y = device_.Empty(shape, bank_.dtype);
+  SumOverSlots(rows, batch_.scores, nullptr, Data(y));
   return y;
 }
 
-void ExpertPass::Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertGrads& grads,
+void ExpertPass::Backward(const void* y_grad, const ExpertGrads& grads,
                           const ThroughScores& through_scores) const {
-  if (!Data(pre_activation)) {  // The forward pass did not expect a backward one.
-    pre_activation = NewPreActivation(true);
+  Tensor recomputed;
+  void* pre_activation = kept_.pre_activation;
+  if (!pre_activation) {
+    recomputed = NewRows(bank_.d_up());
+    pre_activation = Data(recomputed);
     ProjectUp(pre_activation);
   }
   const Tensor pre_activation_grads = BackpropDown(ByToken(y_grad), pre_activation, grads);
-  const Tensor x_grad_so_far = through_scores ? through_scores(grads.scores) : Tensor();
-  BackpropUp({Data(pre_activation_grads), d_up_}, x_grad_so_far, grads);
+  const Tensor x_grad_so_far = through_scores ? through_scores() : Tensor();
+  BackpropUp({Data(pre_activation_grads), bank_.d_up()}, Data(x_grad_so_far), grads);
 }
 
-Tensor ExpertPass::ProjectUp(const Tensor& pre_activation) const {
-  const Tensor activated = NewRows(d_hidden_);
+Tensor ExpertPass::ProjectUp(void* pre_activation) const {
+  const Tensor activated = NewRows(bank_.d_hidden);
   device_.Launch(ProjectAndActivate{.dtype = dtype_,
                                     .groups = groups(),
-                                    .input = ByToken(in_.x),
-                                    .weights = {Data(in_.up_weight), d_up_},
-                                    .bias = Data(in_.up_bias),
-                                    .activation = activation_,
-                                    .pre_activation = Data(pre_activation),
+                                    .input = ByToken(batch_.x),
+                                    .weights = {bank_.up_weight, bank_.d_up()},
+                                    .bias = bank_.up_bias,
+                                    .activation = bank_.activation,
+                                    .pre_activation = pre_activation,
                                     .activated = Data(activated)});
   return activated;
 }
 
-Tensor ExpertPass::BackpropDown(Rows y_grads, const Tensor& pre_activation,
+Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
                                 const ExpertGrads& grads) const {
-  const int32_t num_parts = CeilDiv(d_hidden_, kScorePartWidth);
-  const Tensor pre_activation_grads = NewRows(d_up_), scored_activated = NewRows(d_hidden_);
-  const Tensor score_grad_parts = device_.Empty({num_rows_, num_parts}, in_.scores.dtype());
+  const int32_t num_parts = CeilDiv(bank_.d_hidden, kScorePartWidth);
+  const Tensor pre_activation_grads = NewRows(bank_.d_up()),
+               scored_activated = NewRows(bank_.d_hidden);
+  const Tensor score_grad_parts = device_.Empty({batch_.num_rows, num_parts}, Widened(bank_.dtype));
   device_.Launch(
       BackpropActivation{.dtype = dtype_,
                          .groups = groups(),
                          .output_grads = y_grads,
-                         .weights = {Data(in_.down_weight), d_hidden_, /*transposed=*/true},
-                         .activation = activation_,
-                         .pre_activation = Data(pre_activation),
+                         .weights = {bank_.down_weight, bank_.d_hidden, /*transposed=*/true},
+                         .activation = bank_.activation,
+                         .pre_activation = pre_activation,
                          .row_scores = row_scores(),
                          .pre_activation_grads = Data(pre_activation_grads),
                          .scored_activated = Data(scored_activated),
                          .score_grad_parts = Data(score_grad_parts)});
-  if (Data(grads.scores)) {
+  if (grads.scores) {
     device_.Launch(ScoreGradient{.dtype = dtype_,
-                                 .slots = AsSlots(ids_, num_experts_),
-                                 .top_k = top_k_,
+                                 .slots = slots(),
+                                 .top_k = batch_.top_k,
                                  .slot_rows = slot_rows(),
                                  .parts = Data(score_grad_parts),
                                  .num_parts = num_parts,
-                                 .output_grads = {y_grads.data, d_model_},
-                                 .bias = Data(in_.down_bias),
-                                 .score_grads = Data(grads.scores)});
+                                 .output_grads = {y_grads.data, bank_.d_model},
+                                 .bias = bank_.down_bias,
+                                 .score_grads = grads.scores});
   }
-  if (Data(grads.down_bias)) {
-    device_.Launch(BiasGradient{dtype_, groups(), y_grads, row_scores(), Data(grads.down_bias)});
+  if (grads.down_bias) {
+    device_.Launch(BiasGradient{dtype_, groups(), y_grads, row_scores(), grads.down_bias});
   }
-  if (Data(grads.down_weight)) {
+  if (grads.down_weight) {
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups(),
                                   .tokens = y_grads,
-                                  .rows = {Data(scored_activated), d_hidden_},
-                                  .output = Data(grads.down_weight),
+                                  .rows = {Data(scored_activated), bank_.d_hidden},
+                                  .output = grads.down_weight,
                                   .transposed = true,
                                   .adds = grads.adds_to_weights});
   }
   return pre_activation_grads;
 }
 
-void ExpertPass::BackpropUp(Rows pre_activation_grads, const Tensor& x_grad_so_far,
+void ExpertPass::BackpropUp(Rows pre_activation_grads, const void* x_grad_so_far,
                             const ExpertGrads& grads) const {
-  if (Data(grads.up_weight)) {
+  if (grads.up_weight) {
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups(),
-                                  .tokens = ByToken(in_.x),
+                                  .tokens = ByToken(batch_.x),
                                   .rows = pre_activation_grads,
-                                  .output = Data(grads.up_weight),
+                                  .output = grads.up_weight,
                                   .adds = grads.adds_to_weights,
-                                  .row_sums = Data(grads.up_bias)});
-  } else if (Data(grads.up_bias)) {
-    device_.Launch(
-        BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, Data(grads.up_bias)});
+                                  .row_sums = grads.up_bias});
+  } else if (grads.up_bias) {
+    device_.Launch(BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, grads.up_bias});
   }
-  if (Data(grads.x)) {
-    const Tensor rows = NewRows(d_model_);
+  if (grads.x) {
+    const Tensor rows = NewRows(bank_.d_model);
     device_.Launch(Project{.dtype = dtype_,
                            .groups = groups(),
                            .input = pre_activation_grads,
-                           .weights = {Data(in_.up_weight), d_model_, /*transposed=*/true},
+                           .weights = {bank_.up_weight, bank_.d_model, /*transposed=*/true},
                            .output = Data(rows)});
-    SumOverSlots(rows, nullptr, Data(x_grad_so_far), grads.x);
+    SumOverSlots(rows, nullptr, x_grad_so_far, grads.x);
   }
 }
 
 void ExpertPass::SumOverSlots(const Tensor& rows, const void* scores, const void* addend,
-                              const Tensor& output) const {
+                              void* output) const {
   device_.Launch(Combine{.dtype = dtype_,
-                         .num_tokens = num_slots_ / top_k_,
-                         .top_k = top_k_,
-                         .width = d_model_,
+                         .num_tokens = batch_.num_slots / batch_.top_k,
+                         .top_k = batch_.top_k,
+                         .width = bank_.d_model,
                          .rows = Data(rows),
                          .slot_rows = slot_rows(),
                          .scores = scores,
                          .addend = addend,
-                         .output = Data(output)});
+                         .output = output});
 }
 
 }  // namespace paddle_moe

@@ -8,74 +8,90 @@
 
 namespace paddle_moe {
 
-// What the experts are differentiable in. Biases may be missing.
-struct ExpertInputs {
-  Tensor x;            // [..., D]
-  Tensor scores;       // [..., K]
-  Tensor up_weight;    // [E, D, parts * N]
-  Tensor down_weight;  // [E, N, D]
-  Tensor up_bias;      // [E, parts * N]
-  Tensor down_bias;    // [E, D]
+// The parameters, or their gradients. The biases may be null.
+struct ExpertParameters {
+  void* up_weight;    // [E, D, parts * N]
+  void* down_weight;  // [E, N, D]
+  void* up_bias;      // [E, parts * N]
+  void* down_bias;    // [E, D]
 };
 
-struct ExpertGrads : ExpertInputs {
+struct ExpertBank : ExpertParameters {
+  DataType dtype;
+  Activation activation;
+  int32_t num_experts, d_hidden, d_model;
+
+  int32_t d_up() const { return activation.Parts() * d_hidden; }
+};
+
+// Tokens, and the experts that they chose.
+struct Batch {
+  const void* x;  // [T, D]
+  Integers ids;   // [T, K]
+  void* scores;   // [T, K]
+  int32_t top_k, num_slots;
+  int32_t num_rows;  // No more slots than this are in use.
+};
+
+// What the forward pass keeps for the backward one.
+struct Kept {
+  void* pre_activation;  // [rows, parts * N]. If null, the backward pass works it out again.
+  int32_t* layout;       // The results of SortSlots, in `LayoutWords`.
+};
+
+int64_t LayoutWords(const ExpertBank& bank, int32_t num_slots, int32_t num_rows);
+int32_t RowsInLayout(const ExpertBank& bank, int32_t num_slots, int64_t words);
+
+// Null for each that is not wanted.
+struct ExpertGrads : ExpertParameters {
+  void* x;
+  void* scores;
   bool adds_to_weights = false;  // The two weights' gradients are wide, and are added to.
 };
 
-// From the scores' gradients to what x's gradient gets by way of the scores.
-using ThroughScores = std::function<Tensor(const Tensor&)>;
+// Called once the scores have their gradients. Returns what x's gradient gets by way of those.
+using ThroughScores = std::function<Tensor()>;
 
 class ExpertPass {
  public:
-  // Sorts the slots, of which at most `num_rows` are not dropped.
-  ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-             Activation activation, int32_t num_rows);
+  ExpertPass(const Device& device, const ExpertBank& bank, const Batch& batch, const Kept& kept)
+      : device_(device),
+        bank_(bank),
+        batch_(batch),
+        kept_(kept),
+        dtype_(device.LayerType(bank.dtype)) {}
 
-  // Takes up the layout that an earlier pass found.
-  ExpertPass(const Device& device, const ExpertInputs& inputs, const Tensor& ids,
-             Activation activation, const Tensor& layout);
+  // Fills what is kept, and returns y.
+  Tensor Forward(const Shape& shape) const;
 
-  // The results of SortSlots. They share one tensor, since each output costs Paddle microseconds.
-  const Tensor& layout() const { return layout_; }
-
-  // Room for the pre-activation, the one large tensor that is kept for the backward pass.
-  Tensor NewPreActivation(bool needed) const;
-
-  // Fills `pre_activation` if that has elements.
-  Tensor Forward(const Tensor& pre_activation) const;
-
-  // Fills each of `grads` that has elements, and skips the work that only the others need.
-  void Backward(const Tensor& y_grad, Tensor pre_activation, const ExpertGrads& grads,
-                const ThroughScores& through_scores) const;
+  // Skips the work that no wanted gradient needs.
+  void Backward(const void* y_grad, const ExpertGrads& grads,
+                const ThroughScores& through_scores = {}) const;
 
  private:
-  ExpertPass(const Device&, const ExpertInputs&, const Tensor& ids, Activation);
-
-  Tensor ProjectUp(const Tensor& pre_activation) const;
-  Tensor BackpropDown(Rows y_grads, const Tensor& pre_activation, const ExpertGrads& grads) const;
-  void BackpropUp(Rows pre_activation_grads, const Tensor& x_grad_so_far,
+  Tensor ProjectUp(void* pre_activation) const;
+  Tensor BackpropDown(Rows y_grads, const void* pre_activation, const ExpertGrads& grads) const;
+  void BackpropUp(Rows pre_activation_grads, const void* x_grad_so_far,
                   const ExpertGrads& grads) const;
-  void SumOverSlots(const Tensor& rows, const void* scores, const void* addend,
-                    const Tensor& output) const;
+  void SumOverSlots(const Tensor& rows, const void* scores, const void* addend, void* output) const;
 
-  int64_t score_words() const { return dtype_ == DType::kFloat64 ? 2 : 1; }
-  void* row_scores() const { return Data(layout_); }
-  int32_t* row_tokens() const { return Data<int32_t>(layout_) + score_words() * num_rows_; }
-  int32_t* slot_rows() const { return row_tokens() + num_rows_; }
-  int32_t* offsets() const { return slot_rows() + num_slots_; }
+  void* row_scores() const { return kept_.layout; }
+  int32_t* row_tokens() const;
+  int32_t* slot_rows() const { return row_tokens() + batch_.num_rows; }
+  int32_t* offsets() const { return slot_rows() + batch_.num_slots; }
 
-  Tensor NewRows(int32_t width) const { return device_.Empty({num_rows_, width}, in_.x.dtype()); }
-  Groups groups() const { return {offsets(), num_experts_, num_rows_}; }
-  Rows ByToken(const Tensor& tokens) const { return {Data(tokens), d_model_, row_tokens()}; }
+  Tensor NewRows(int32_t width) const {
+    return device_.Empty({batch_.num_rows, width}, bank_.dtype);
+  }
+  Slots slots() const { return {batch_.ids, batch_.num_slots, bank_.num_experts}; }
+  Groups groups() const { return {offsets(), bank_.num_experts, batch_.num_rows}; }
+  Rows ByToken(const void* tokens) const { return {tokens, bank_.d_model, row_tokens()}; }
 
   const Device& device_;
-  ExpertInputs in_;
-  Tensor ids_;
-  Activation activation_;
+  ExpertBank bank_;
+  Batch batch_;
+  Kept kept_;
   DType dtype_;
-  int32_t num_experts_, d_hidden_, d_model_, d_up_, top_k_, num_slots_;
-  int32_t num_rows_ = 0;
-  Tensor layout_;
 };
 
 }  // namespace paddle_moe

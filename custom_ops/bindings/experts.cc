@@ -9,9 +9,8 @@
 namespace paddle_moe {
 namespace {
 
-constexpr const char* kInputNames[] = {"x",           "scores",  "up_weight",
-                                       "down_weight", "up_bias", "down_bias"};
-constexpr int kFirstParameter = 2;
+constexpr const char* kParameterNames[] = {"up_weight", "down_weight", "up_bias", "down_bias"};
+constexpr int kFirstParameter = 2;  // After x and the scores.
 
 Activation ParseActivation(const std::string& name) {
   static const std::map<std::string, Activation> kActivations{
@@ -25,15 +24,63 @@ Activation ParseActivation(const std::string& name) {
   return kActivations.at(name);
 }
 
-// From x, the scores and the parameters, or from their gradients.
-ExpertInputs Named(Tensors list) {
-  list.resize(std::size(kInputNames));
-  return {list[0], list[1], list[2], list[3], list[4], list[5]};
+void CheckShapes(const Shape& x, const Shapes& parameters, Activation activation) {
+  const Shape& down = parameters[1];
+  RequireRank("down_weight", down, 3);
+  const int64_t num_experts = down[0], d_hidden = down[1], d_model = down[2];
+  const int64_t d_up = activation.Parts() * d_hidden;
+  RequireSize("num_experts", num_experts, kMaxExperts);
+  RequireSize("d_hidden", d_hidden, kMaxWidth);
+  RequireSize("d_model", d_model, kMaxWidth);
+  RequireSize("num_experts * the widest layer", NumElements({num_experts, std::max(d_model, d_up)}),
+              INT32_MAX);
+  RequireShape("up_weight", parameters[0], {num_experts, d_model, d_up});
+  if (parameters.size() > 2) {
+    RequireShape("up_bias", parameters[2], {num_experts, d_up});
+    RequireShape("down_bias", parameters[3], {num_experts, d_model});
+  }
+  RequireTokens(x, d_model);
 }
 
-Tensors InputsOn(const Device& device, Tensors list) {
-  for (size_t i = 0; i < list.size(); ++i) list[i] = device.Input(kInputNames[i], list[i]);
-  return list;
+void CheckDtypes(DataType x, const Dtypes& parameters) {
+  RequireReals("x", x);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    RequireDtypeOfX(kParameterNames[i], parameters[i], x);
+  }
+}
+
+Batch ReadBatch(const Device& device, const Tensor& x, const Tensor& scores, const Tensor& ids) {
+  RequireChoices(x.shape(), ids.shape(), scores.shape());
+  RequireChoices(x.dtype(), ids.dtype(), scores.dtype());
+  const int32_t top_k = ids.shape().back(), num_slots = ids.numel();
+  return {.x = device.Read("x", x),
+          .ids = {device.Read("ids", ids), ids.dtype() == DataType::INT64},
+          .scores = device.Read("scores", scores),
+          .top_k = top_k,
+          .num_slots = num_slots,
+          .num_rows = num_slots};
+}
+
+// `inputs` are x, the scores and the parameters. Given `weight_sums`, the two weights' gradients
+// are added to those.
+Tensors Backprop(const Tensors& inputs, const Tensor& ids, const Tensor& pre_activation,
+                 const Tensor& layout, const Tensor& y_grad, const std::string& activation,
+                 bool portable, int wanted_grads, const Tensors& weight_sums = {}) {
+  const Tensor& x = inputs[0];
+  const Device device("x", x, portable);
+  const ExpertBank bank =
+      ReadExperts(device, x, {inputs.begin() + kFirstParameter, inputs.end()}, activation);
+  Batch batch = ReadBatch(device, x, inputs[1], ids);
+  batch.num_rows = RowsInLayout(bank, batch.num_slots, layout.numel());
+  const Tensors results = device.NewGradients(inputs, wanted_grads);
+  ExpertGrads grads{ExpertGradsIn(results, kFirstParameter), Data(results[0]), Data(results[1])};
+  if (!weight_sums.empty()) {
+    grads.up_weight = Data(weight_sums[0]), grads.down_weight = Data(weight_sums[1]);
+    grads.adds_to_weights = true;
+  }
+  ExpertPass(device, bank, batch, {Data(pre_activation), Data<int32_t>(layout)})
+      .Backward(ReadOutputGradient(device, x, y_grad), grads);
+  return results;
 }
 
 // `Bias` is nothing, or two tensors.
@@ -43,30 +90,16 @@ struct Experts {
                             const Each<Bias, Shape>&... biases, const Shape& ids,
                             const Optional<Shape>& /*counts*/, const std::string& activation,
                             bool /*keep_pre_activation*/, bool /*portable*/, int /*wanted_grads*/) {
-    RequireRank("down_weight", down, 3);
-    const int64_t num_experts = down[0], d_hidden = down[1], d_model = down[2];
-    const int64_t d_up = ParseActivation(activation).Parts() * d_hidden;
-    RequireSize("num_experts", num_experts, kMaxExperts);
-    RequireSize("d_hidden", d_hidden, kMaxWidth);
-    RequireSize("d_model", d_model, kMaxWidth);
-    RequireSize("num_experts * the widest layer",
-                NumElements({num_experts, std::max(d_model, d_up)}), INT32_MAX);
-    RequireShape("up_weight", up, {num_experts, d_model, d_up});
-    if (const Shapes bias{biases...}; !bias.empty()) {
-      RequireShape("up_bias", bias[0], {num_experts, d_up});
-      RequireShape("down_bias", bias[1], {num_experts, d_model});
-    }
-    RequireTokens(x, d_model);
+    CheckShapes(x, {up, down, biases...}, ParseActivation(activation));
     RequireChoices(x, ids, scores);
-    return {WithWidth(x, d_model), {-1, -1}, {-1}};
+    return {WithWidth(x, down[2]), {-1, -1}, {-1}};
   }
 
   static Dtypes InferDtypes(DataType x, DataType scores, DataType up, DataType down,
                             Each<Bias, DataType>... biases, DataType ids,
                             const Optional<DataType>& /*counts*/) {
+    CheckDtypes(x, {up, down, biases...});
     RequireChoices(x, ids, scores);
-    int input = kFirstParameter;
-    for (DataType dtype : {up, down, biases...}) RequireDtypeOfX(kInputNames[input++], dtype, x);
     return {x, x, DataType::INT32};
   }
 
@@ -74,18 +107,17 @@ struct Experts {
   static Tensors Forward(const Tensor& x, const Tensor& scores, const Tensor& up,
                          const Tensor& down, const Bias&... biases, const Tensor& ids,
                          const Optional<Tensor>& counts, const std::string& activation,
-                         bool keep_pre_activation, bool portable, int wanted_grads) {
+                         bool keep_pre_activation, bool portable, int /*wanted_grads*/) {
     const Device device("x", x, portable);
-    InferShapes(x.shape(), scores.shape(), up.shape(), down.shape(), biases.shape()..., ids.shape(),
-                ShapeOf(counts), activation, keep_pre_activation, portable, wanted_grads);
-    InferDtypes(x.dtype(), scores.dtype(), up.dtype(), down.dtype(), biases.dtype()..., ids.dtype(),
-                DtypeOf(counts));
-    const ExpertPass pass(device, Named(InputsOn(device, {x, scores, up, down, biases...})),
-                          device.Input("ids", ids), ParseActivation(activation),
-                          counts ? Total(ReadIntegers(*counts)) : ids.numel());
-    const Tensor pre_activation = pass.NewPreActivation(keep_pre_activation);
-    const Tensor y = pass.Forward(pre_activation);
-    return {y, pre_activation, pass.layout()};
+    const ExpertBank bank = ReadExperts(device, x, {up, down, biases...}, activation);
+    Batch batch = ReadBatch(device, x, scores, ids);
+    if (counts) batch.num_rows = Total(ReadIntegers(*counts));
+    const Tensor pre_activation =
+        device.EmptyIf(keep_pre_activation, {batch.num_rows, bank.d_up()}, x.dtype());
+    const Tensor layout =
+        device.Empty({LayoutWords(bank, batch.num_slots, batch.num_rows)}, DataType::INT32);
+    const ExpertPass pass(device, bank, batch, {Data(pre_activation), Data<int32_t>(layout)});
+    return {pass.Forward(x.shape()), pre_activation, layout};
   }
 
   static Tensors Backward(const Tensor& x, const Tensor& scores, const Tensor& up,
@@ -93,8 +125,8 @@ struct Experts {
                           const Tensor& pre_activation, const Tensor& layout, const Tensor& y_grad,
                           const std::string& activation, bool /*keep_pre_activation*/,
                           bool portable, int wanted_grads) {
-    return BackpropExperts({x, scores, up, down, biases...}, {ids, pre_activation, layout}, y_grad,
-                           activation, portable, wanted_grads);
+    return Backprop({x, scores, up, down, biases...}, ids, pre_activation, layout, y_grad,
+                    activation, portable, wanted_grads);
   }
 };
 
@@ -111,11 +143,10 @@ Tensors AddGradients(const Tensors& inputs, const Tensor& ids, const Tensor& pre
             "main_grad must be ", Widened(weight.dtype()), " and on its parameter's device");
     return *given;
   };
-  const ExpertInputs in = Named(inputs);
-  const Tensors sums{sum(up_sum, in.up_weight), sum(down_sum, in.down_weight)};
-  Tensors grads = BackpropExperts(inputs, {ids, pre_activation, layout}, y_grad, activation,
-                                  portable, wanted_grads, sums);
-  grads.resize(std::size(kInputNames), Allocate({0}, in.x.dtype(), in.x.place()));
+  const Tensor &x = inputs[0], &up = inputs[kFirstParameter], &down = inputs[kFirstParameter + 1];
+  Tensors grads = Backprop(inputs, ids, pre_activation, layout, y_grad, activation, portable,
+                           wanted_grads, {sum(up_sum, up), sum(down_sum, down)});
+  grads.resize(kFirstParameter + std::size(kParameterNames), Allocate({0}, x.dtype(), x.place()));
   return grads;
 }
 
@@ -124,31 +155,29 @@ using BiasedExperts = Experts<Tensor, Tensor>;
 
 }  // namespace
 
-Tensors RunExperts(const Tensors& inputs, const Tensor& ids, const std::string& activation,
-                   bool keep_pre_activation, bool portable) {
-  const auto run = [&](const auto&... biases) {
-    return Experts<std::decay_t<decltype(biases)>...>::Forward(
-        inputs[0], inputs[1], inputs[2], inputs[3], biases..., ids, paddle::none, activation,
-        keep_pre_activation, portable, /*wanted_grads=*/0);
+ExpertBank ReadExperts(const Device& device, const Tensor& x, const Tensors& parameters,
+                       const std::string& activation_name) {
+  const Activation activation = ParseActivation(activation_name);
+  const Shapes shapes = ShapesOf(parameters);
+  CheckShapes(x.shape(), shapes, activation);
+  CheckDtypes(x.dtype(), DtypesOf(parameters));
+  const auto read = [&](size_t i) {
+    return i < parameters.size() ? device.Read(kParameterNames[i], parameters[i]) : nullptr;
   };
-  return inputs.size() == 4 ? run() : run(inputs[4], inputs[5]);
+  const int32_t num_experts = shapes[1][0], d_hidden = shapes[1][1], d_model = shapes[1][2];
+  return {
+      {read(0), read(1), read(2), read(3)}, x.dtype(), activation, num_experts, d_hidden, d_model};
 }
 
-Tensors BackpropExperts(const Tensors& given, const Kept& kept, const Tensor& y_grad,
-                        const std::string& activation, bool portable, int wanted_grads,
-                        const Tensors& weight_sums, const ThroughScores& through_scores) {
-  const Tensor& x = given[0];
-  const Device device("x", x, portable);
+const void* ReadOutputGradient(const Device& device, const Tensor& x, const Tensor& y_grad) {
   RequireShape("the gradient of y", y_grad.shape(), x.shape());
   RequireDtypeOfX("the gradient of y", y_grad.dtype(), x.dtype());
-  const Tensors inputs = InputsOn(device, given);
-  const Tensors results = device.NewGradients(inputs, wanted_grads);
-  ExpertGrads grads{Named(results), !weight_sums.empty()};
-  if (grads.adds_to_weights) grads.up_weight = weight_sums[0], grads.down_weight = weight_sums[1];
-  ExpertPass(device, Named(inputs), kept.ids, ParseActivation(activation), kept.layout)
-      .Backward(device.Input("the gradient of y", y_grad), kept.pre_activation, grads,
-                through_scores);
-  return results;
+  return device.Read("the gradient of y", y_grad);
+}
+
+ExpertParameters ExpertGradsIn(const Tensors& grads, size_t first) {
+  const auto at = [&](size_t i) { return DataAt(grads, first + i); };
+  return {at(0), at(1), at(2), at(3)};
 }
 
 }  // namespace paddle_moe

@@ -1,4 +1,4 @@
-// The experts operator's two directions, for the layer operator to call.
+// The experts operator's checks, which the layer operator shares.
 #pragma once
 
 #include <string>
@@ -7,21 +7,13 @@
 
 namespace paddle_moe {
 
-// What the forward pass keeps, besides its differentiable inputs.
-struct Kept {
-  Tensor ids;
-  Tensor pre_activation;
-  Tensor layout;
-};
+// `parameters` are both weights and any biases. They must fit x.
+ExpertBank ReadExperts(const Device& device, const Tensor& x, const Tensors& parameters,
+                       const std::string& activation);
 
-// `inputs` are x, the scores, both weights and any biases. Returns y, the pre-activation and the
-// layout.
-Tensors RunExperts(const Tensors& inputs, const Tensor& ids, const std::string& activation,
-                   bool keep_pre_activation, bool portable);
+const void* ReadOutputGradient(const Device& device, const Tensor& x, const Tensor& y_grad);
 
-// Given `weight_sums`, the two weights' gradients are added to those.
-Tensors BackpropExperts(const Tensors& inputs, const Kept& kept, const Tensor& y_grad,
-                        const std::string& activation, bool portable, int wanted_grads,
-                        const Tensors& weight_sums = {}, const ThroughScores& through_scores = {});
+// The last of `grads`, from `first` on, are the parameters'.
+ExpertParameters ExpertGradsIn(const Tensors& grads, size_t first);
 
 }  // namespace paddle_moe

@@ -7,7 +7,7 @@
 namespace paddle_moe {
 namespace {
 
-constexpr const char* kInputNames[] = {"x", "the router's weight", "the router's bias"};
+constexpr const char* kParameterNames[] = {"the router's weight", "the router's bias"};
 
 struct Settings {
   static Settings From(const RouterSettings& list) {
@@ -18,7 +18,7 @@ struct Settings {
             whole(4),   whole(5),
             list.at(6), flag(7),
             list.at(8), list.at(9),
-            flag(10),   whole(11)};
+            flag(10)};
   }
 
   int top_k;
@@ -32,35 +32,50 @@ struct Settings {
   float z_weight;
   float jitter;
   bool portable;
-  int wanted_grads;
 };
 
-// From x and the parameters, or from their gradients.
-RouterInputs Named(Tensors list) {
-  list.resize(std::size(kInputNames));
-  return {list[0], list[1], list[2]};
+// The operator's own list goes on with this.
+int WantedGrads(const RouterSettings& list) { return static_cast<int>(list.at(11)); }
+
+// Returns the shape of the slots.
+Shape CheckShapes(const Shape& x, const Shapes& parameters, const Optional<Shape>& loss_scale,
+                  const Optional<Shape>& selection_bias, const Optional<Shape>& mask,
+                  const Optional<Shape>& tally, const Settings& settings) {
+  const Shape& weight = parameters[0];
+  RequireRank(kParameterNames[0], weight, 2);
+  const int64_t num_experts = weight[1];
+  RequireSize("d_model", weight[0], kMaxWidth);
+  RequireSize("num_experts", num_experts, kMaxExperts);
+  RequireBetween("num_groups", settings.num_groups, 1, kMaxExpertGroups);
+  Require(num_experts < 0 || num_experts % settings.num_groups == 0,
+          "num_groups must divide num_experts");
+  RequireBetween("top_k", settings.top_k, 1, num_experts < 0 ? kMaxExperts : num_experts);
+  RequireTokens(x, weight[0]);
+  if (parameters.size() > 1) RequireShape(kParameterNames[1], parameters[1], {num_experts});
+  if (loss_scale) RequireShape("the auxiliary loss scale", *loss_scale, {1});
+  if (selection_bias) RequireShape("selection_bias", *selection_bias, {num_experts});
+  if (mask) RequireShape("mask", *mask, {x.begin(), x.end() - 1});
+  if (tally) {
+    RequireShape("the tally", *tally, {num_experts < 0 ? -1 : num_experts + kNumTallyFields});
+  }
+  const Shape slots = WithWidth(x, settings.top_k);
+  RequireSlotCount("the routing of x", slots);
+  return slots;
 }
 
-RouterPass PassOn(const Device& device, Tensors list, const Optional<Tensor>& seed,
-                  const Settings& settings) {
-  for (size_t i = 0; i < list.size(); ++i) list[i] = device.Input(kInputNames[i], list[i]);
-  const RouterInputs inputs = Named(list);
-  const Shape x = inputs.x.shape();
-  const int32_t num_tokens = NumElements(WithWidth(x, 1));
-  const bool has_sequences = settings.balance_by_sequence && x.size() > 1;
-  const Gating gating{.dtype = device.LayerType(inputs.x.dtype()),
-                      .num_tokens = num_tokens,
-                      .num_experts = static_cast<int32_t>(inputs.weight.dims()[1]),
-                      .top_k = settings.top_k,
-                      .scoring = settings.scoring,
-                      .renormalize = settings.renormalize,
-                      .scale = settings.scale,
-                      .num_groups = settings.num_groups,
-                      .top_groups = settings.top_groups,
-                      .balance_weight = settings.balance_weight,
-                      .z_weight = settings.z_weight,
-                      .run_length = has_sequences ? int32_t(x[x.size() - 2]) : num_tokens};
-  return {device, inputs, gating, device.Input("the jitter's seed", seed), settings.jitter};
+void CheckDtypes(DataType x, const Dtypes& parameters, const Optional<DataType>& loss_scale,
+                 const Optional<DataType>& seed, const Optional<DataType>& selection_bias,
+                 const Optional<DataType>& mask, const Optional<DataType>& tally) {
+  RequireReals("x", x);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    RequireDtypeOfX(kParameterNames[i], parameters[i], x);
+  }
+  Require(!loss_scale || *loss_scale == Widened(*loss_scale),
+          "the auxiliary loss scale must be float32 or float64");
+  RequireDtype("the jitter's seed", seed, DataType::INT64);
+  RequireDtype("selection_bias", selection_bias, DataType::FLOAT32);
+  RequireDtype("mask", mask, DataType::BOOL);
+  RequireDtype("the tally", tally, DataType::FLOAT64);
 }
 
 // `Bias` is nothing, or one tensor.
@@ -69,25 +84,9 @@ struct Router {
   static Shapes InferShapes(const Shape& x, const Shape& weight, const Each<Bias, Shape>&... bias,
                             const Optional<Shape>& loss_scale, const Optional<Shape>& /*seed*/,
                             const Optional<Shape>& selection_bias, const Optional<Shape>& mask,
-                            const Optional<Shape>& tally, const RouterSettings& attribute) {
-    const Settings settings = Settings::From(attribute);
-    RequireRank("the router's weight", weight, 2);
-    const int64_t num_experts = weight[1];
-    RequireSize("d_model", weight[0], kMaxWidth);
-    RequireSize("num_experts", num_experts, kMaxExperts);
-    RequireBetween("num_groups", settings.num_groups, 1, kMaxExpertGroups);
-    Require(num_experts < 0 || num_experts % settings.num_groups == 0,
-            "num_groups must divide num_experts");
-    RequireBetween("top_k", settings.top_k, 1, num_experts < 0 ? kMaxExperts : num_experts);
-    RequireTokens(x, weight[0]);
-    (RequireShape("the router's bias", bias, {num_experts}), ...);
-    if (loss_scale) RequireShape("the auxiliary loss scale", *loss_scale, {1});
-    if (selection_bias) RequireShape("selection_bias", *selection_bias, {num_experts});
-    if (mask) RequireShape("mask", *mask, {x.begin(), x.end() - 1});
-    if (tally)
-      RequireShape("the tally", *tally, {num_experts < 0 ? -1 : num_experts + kNumTallyFields});
-    const Shape slots = WithWidth(x, settings.top_k);
-    RequireSlotCount("the routing of x", slots);
+                            const Optional<Shape>& tally, const RouterSettings& settings) {
+    const Shape slots = CheckShapes(x, {weight, bias...}, loss_scale, selection_bias, mask, tally,
+                                    Settings::From(settings));
     return {slots, slots, {}, {-1, -1}, {-1}};
   }
 
@@ -95,43 +94,29 @@ struct Router {
                             const Optional<DataType>& loss_scale, const Optional<DataType>& seed,
                             const Optional<DataType>& selection_bias,
                             const Optional<DataType>& mask, const Optional<DataType>& tally) {
-    RequireReals("x", x);
-    RequireDtypeOfX("the router's weight", weight, x);
-    (RequireDtypeOfX("the router's bias", bias, x), ...);
-    Require(!loss_scale || *loss_scale == Widened(*loss_scale),
-            "the auxiliary loss scale must be float32 or float64");
-    RequireDtype("the jitter's seed", seed, DataType::INT64);
-    RequireDtype("selection_bias", selection_bias, DataType::FLOAT32);
-    RequireDtype("mask", mask, DataType::BOOL);
-    RequireDtype("the tally", tally, DataType::FLOAT64);
+    CheckDtypes(x, {weight, bias...}, loss_scale, seed, selection_bias, mask, tally);
     return {DataType::INT64, Widened(x), Widened(x), Widened(x), DataType::INT32};
-  }
-
-  static Decision Decide(const Tensor& x, const Tensor& weight, const Bias&... bias,
-                         const Optional<Tensor>& scale_or_none,
-                         const Optional<Tensor>& seed_or_none,
-                         const Optional<Tensor>& selection_bias, const Optional<Tensor>& mask,
-                         const Optional<Tensor>& tally, const RouterSettings& attribute) {
-    const Optional<Tensor> loss_scale = IfGiven(scale_or_none), seed = IfGiven(seed_or_none);
-    const Settings settings = Settings::From(attribute);
-    const Device device("x", x, settings.portable);
-    InferShapes(x.shape(), weight.shape(), bias.shape()..., ShapeOf(loss_scale), ShapeOf(seed),
-                ShapeOf(selection_bias), ShapeOf(mask), ShapeOf(tally), attribute);
-    InferDtypes(x.dtype(), weight.dtype(), bias.dtype()..., DtypeOf(loss_scale), DtypeOf(seed),
-                DtypeOf(selection_bias), DtypeOf(mask), DtypeOf(tally));
-    device.Input("the auxiliary loss scale", loss_scale);
-    return PassOn(device, {x, weight, bias...}, seed, settings)
-        .Forward(device.Input("selection_bias", selection_bias), device.Input("mask", mask),
-                 device.Input("the tally", tally));
   }
 
   static Tensors Forward(const Tensor& x, const Tensor& weight, const Bias&... bias,
                          const Optional<Tensor>& loss_scale, const Optional<Tensor>& seed,
                          const Optional<Tensor>& selection_bias, const Optional<Tensor>& mask,
                          const Optional<Tensor>& tally, const RouterSettings& settings) {
-    const Decision decision =
-        Decide(x, weight, bias..., loss_scale, seed, selection_bias, mask, tally, settings);
-    return {decision.ids, decision.scores, decision.loss, decision.logits, decision.counts};
+    const Device device("x", x, IsPortable(settings));
+    const RouterPass pass =
+        ReadRouter(device, x, {weight, bias...},
+                   {IfGiven(loss_scale), IfGiven(seed), selection_bias, mask, tally}, settings);
+    const Gating& gating = pass.gating();
+    const DataType wide = Widened(x.dtype());
+    const Shape slots = WithWidth(x.shape(), gating.top_k);
+    const Tensor ids = device.Empty(slots, DataType::INT64), scores = device.Empty(slots, wide);
+    const Tensor logits =
+        device.EmptyIf(gating.BackwardNeedsLogits(), {gating.num_tokens, gating.num_experts}, wide);
+    const Tensor counts = device.EmptyIf(pass.Reviews(), {gating.NumCounts()}, DataType::INT32);
+    const Tensor loss = device.Empty({}, wide);
+    pass.Forward(
+        {Data<int64_t>(ids), Data(scores), Data(logits), Data<int32_t>(counts), Data(loss)});
+    return {ids, scores, loss, logits, counts};
   }
 
   static Tensors Backward(const Tensor& x, const Tensor& weight, const Bias&... bias,
@@ -139,8 +124,18 @@ struct Router {
                           const Tensor& ids, const Tensor& scores, const Tensor& logits,
                           const Tensor& counts, const Tensor& score_grads, const Tensor& loss_grad,
                           const RouterSettings& settings) {
-    return BackpropRouter({x, weight, bias...}, loss_scale, seed, {ids, scores, logits, counts},
-                          score_grads, loss_grad, settings);
+    const Device device("x", x, IsPortable(settings));
+    if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
+    if (Data(loss_grad) && !IfGiven(loss_scale)) {
+      device.Input("the gradient of the auxiliary loss", loss_grad);
+    }
+    const Tensors grads = device.NewGradients({x, weight, bias...}, WantedGrads(settings));
+    if (WantedGrads(settings) == 0) return grads;
+    ReadRouter(device, x, {weight, bias...}, {IfGiven(loss_scale), IfGiven(seed)}, settings)
+        .Backward({Data<int64_t>(ids), Data(scores), Data(logits), Data<int32_t>(counts)},
+                  Data(score_grads), AsReals(loss_grad),
+                  {Data(grads[0]), Data(grads[1]), DataAt(grads, 2)});
+    return grads;
   }
 };
 
@@ -149,31 +144,46 @@ using BiasedRouter = Router<Tensor>;
 
 }  // namespace
 
-Decision Route(const Tensors& inputs, const Optional<Tensor>& loss_scale,
-               const Optional<Tensor>& seed, const Optional<Tensor>& selection_bias,
-               const Optional<Tensor>& mask, const Optional<Tensor>& tally,
-               const RouterSettings& settings) {
-  const auto decide = [&](const auto&... bias) {
-    return Router<std::decay_t<decltype(bias)>...>::Decide(
-        inputs[0], inputs[1], bias..., loss_scale, seed, selection_bias, mask, tally, settings);
-  };
-  return inputs.size() == 2 ? decide() : decide(inputs[2]);
-}
+bool IsPortable(const RouterSettings& settings) { return Settings::From(settings).portable; }
 
-Tensors BackpropRouter(const Tensors& inputs, const Optional<Tensor>& scale_or_none,
-                       const Optional<Tensor>& seed_or_none, const Decision& decision,
-                       const Tensor& score_grads, const Tensor& loss_grad,
-                       const RouterSettings& attribute) {
-  const Optional<Tensor> loss_scale = IfGiven(scale_or_none), seed = IfGiven(seed_or_none);
-  const Settings settings = Settings::From(attribute);
-  const Device device("x", inputs[0], settings.portable);
-  const Tensor& loss_factor = loss_scale ? *loss_scale : loss_grad;
-  if (Data(score_grads)) device.Input("the gradient of the scores", score_grads);
-  if (Data(loss_factor)) device.Input("the gradient of the auxiliary loss", loss_factor);
-  const Tensors grads = device.NewGradients(inputs, settings.wanted_grads);
-  if (settings.wanted_grads == 0) return grads;
-  PassOn(device, inputs, seed, settings).Backward(decision, score_grads, loss_factor, Named(grads));
-  return grads;
+RouterPass ReadRouter(const Device& device, const Tensor& x, const Tensors& parameters,
+                      const OptionalRouterInputs& optional, const RouterSettings& list) {
+  const auto& [loss_scale, seed, selection_bias, mask, tally] = optional;
+  const Settings settings = Settings::From(list);
+  const Shape shape = x.shape();
+  const Shapes shapes = ShapesOf(parameters);
+  const Shape slots = CheckShapes(shape, shapes, ShapeOf(loss_scale), ShapeOf(selection_bias),
+                                  ShapeOf(mask), ShapeOf(tally), settings);
+  CheckDtypes(x.dtype(), DtypesOf(parameters), DtypeOf(loss_scale), DtypeOf(seed),
+              DtypeOf(selection_bias), DtypeOf(mask), DtypeOf(tally));
+  const RouterInputs inputs{
+      .dtype = x.dtype(),
+      .d_model = static_cast<int32_t>(shape.back()),
+      .x = device.Read("x", x),
+      .weight = device.Read(kParameterNames[0], parameters[0]),
+      .bias = parameters.size() > 1 ? device.Read(kParameterNames[1], parameters[1]) : nullptr,
+      .selection_bias = device.Read<float>("selection_bias", selection_bias),
+      .mask = device.Read<bool>("mask", mask),
+      .tally = device.Read<double>("the tally", tally),
+      .loss_scale = {device.Read("the auxiliary loss scale", loss_scale),
+                     loss_scale && loss_scale->dtype() == DataType::FLOAT64},
+      .seed = device.Read<int64_t>("the jitter's seed", seed),
+      .jitter = settings.jitter};
+  const int32_t num_tokens = NumElements(slots) / settings.top_k;
+  const bool has_sequences = settings.balance_by_sequence && shape.size() > 1;
+  const Gating gating{.dtype = device.LayerType(x.dtype()),
+                      .num_tokens = num_tokens,
+                      .num_experts = static_cast<int32_t>(shapes[0][1]),
+                      .top_k = settings.top_k,
+                      .scoring = settings.scoring,
+                      .renormalize = settings.renormalize,
+                      .scale = settings.scale,
+                      .num_groups = settings.num_groups,
+                      .top_groups = settings.top_groups,
+                      .balance_weight = settings.balance_weight,
+                      .z_weight = settings.z_weight,
+                      .run_length = has_sequences ? int32_t(shape.end()[-2]) : num_tokens};
+  return {device, inputs, gating};
 }
 
 }  // namespace paddle_moe

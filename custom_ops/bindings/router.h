@@ -1,4 +1,4 @@
-// The router operator's two directions, for the layer operator to call.
+// The router operator's checks, which the layer operator shares.
 #pragma once
 
 #include <vector>
@@ -10,16 +10,15 @@ namespace paddle_moe {
 // One list, since Paddle parses each attribute's name anew in every call.
 using RouterSettings = std::vector<float>;
 
-// `inputs` are x, the weight and any bias. Adds to the tally, in place.
-Decision Route(const Tensors& inputs, const Optional<Tensor>& loss_scale,
-               const Optional<Tensor>& seed, const Optional<Tensor>& selection_bias,
-               const Optional<Tensor>& mask, const Optional<Tensor>& tally,
-               const RouterSettings& settings);
+bool IsPortable(const RouterSettings& settings);
 
-// Given a loss scale, the auxiliary loss is back-propagated as though that were its gradient.
-Tensors BackpropRouter(const Tensors& inputs, const Optional<Tensor>& loss_scale,
-                       const Optional<Tensor>& seed, const Decision& decision,
-                       const Tensor& score_grads, const Tensor& loss_grad,
-                       const RouterSettings& settings);
+// The backward pass has only the first two.
+struct OptionalRouterInputs {
+  Optional<Tensor> loss_scale, seed, selection_bias = {}, mask = {}, tally = {};
+};
+
+// `parameters` are the weight and any bias. They must fit x.
+RouterPass ReadRouter(const Device& device, const Tensor& x, const Tensors& parameters,
+                      const OptionalRouterInputs& optional, const RouterSettings& settings);
 
 }  // namespace paddle_moe

@@ -8,100 +8,90 @@
 
 namespace paddle_moe {
 
-Decision RouterPass::Forward(const Tensor& selection_bias, const Tensor& mask,
-                             const Tensor& tally) const {
+void RouterPass::Forward(const Decision& decision) const {
   const int32_t num_tokens = gating_.num_tokens, num_experts = gating_.num_experts;
-  const DataType wide = Widened(in_.x.dtype());
-  const Tensor x = NoisyInput(), logits = device_.Empty({num_tokens, num_experts}, wide);
+  const auto scratch_if = [&](bool needed, int32_t width) {
+    return needed ? device_.Empty({num_tokens, width}, Widened(in_.dtype)) : Tensor();
+  };
+  const Tensor passing_logits = scratch_if(!decision.logits, num_experts);
+  void* logits = decision.logits ? decision.logits : Data(passing_logits);
+  Tensor noisy;
   device_.Launch(Project{.dtype = gating_.dtype,
                          .groups = all_tokens(),
-                         .input = {Data(x), d_model()},
-                         .weights = {Data(in_.weight), num_experts},
-                         .output = Data(logits),
+                         .input = NoisyInput(noisy),
+                         .weights = {in_.weight, num_experts},
+                         .output = logits,
                          .wide_output = true});
 
-  const bool reviews = gating_.HasLoss() || Data(tally);
-  const Shape slots = WithWidth(x.shape(), gating_.top_k);
-  const Decision decision{
-      .ids = device_.Empty(slots, DataType::INT64),
-      .scores = device_.Empty(slots, wide),
-      .logits = gating_.BackwardNeedsLogits() ? logits : device_.Empty({0, 0}, wide),
-      .counts = device_.EmptyIf(reviews, {gating_.NumCounts()}, DataType::INT32),
-      .loss = device_.Empty({}, wide)};
-  const Tensor keys = Data(selection_bias) || gating_.top_groups < gating_.num_groups
-                          ? device_.Empty({num_tokens, num_experts + gating_.num_groups}, wide)
-                          : Tensor();
+  const Tensor keys = scratch_if(in_.selection_bias || gating_.top_groups < gating_.num_groups,
+                                 num_experts + gating_.num_groups);
   device_.Launch(ChooseExperts{.gating = gating_,
-                               .logits = Data(logits),
-                               .logit_bias = Data(in_.bias),
-                               .selection_bias = Data<float>(selection_bias),
-                               .mask = Data<bool>(mask),
+                               .logits = logits,
+                               .logit_bias = in_.bias,
+                               .selection_bias = in_.selection_bias,
+                               .mask = in_.mask,
                                .keys = Data(keys),
-                               .ids = Data<int64_t>(decision.ids),
-                               .scores = Data(decision.scores),
-                               .loss = Data(decision.loss),
-                               .counts = Data<int32_t>(decision.counts)});
-  if (reviews) {
-    device_.Launch(ReviewChoices{gating_, Data(logits), Data<int64_t>(decision.ids),
-                                 Data<int32_t>(decision.counts), Data(decision.loss),
-                                 Data<double>(tally)});
+                               .ids = decision.ids,
+                               .scores = decision.scores,
+                               .loss = decision.loss,
+                               .counts = Reviews() ? decision.counts : nullptr});
+  if (Reviews()) {
+    device_.Launch(
+        ReviewChoices{gating_, logits, decision.ids, decision.counts, decision.loss, in_.tally});
   }
-  return decision;
 }
 
-void RouterPass::Backward(const Decision& decision, const Tensor& score_grads,
-                          const Tensor& loss_grad, const RouterInputs& grads) const {
-  const Tensor logit_grads =
-      device_.Empty({gating_.num_tokens, gating_.num_experts}, in_.x.dtype());
+void RouterPass::Backward(const Decision& decision, const void* score_grads, Reals loss_grad,
+                          const RouterGrads& grads) const {
+  const Tensor logit_grads = device_.Empty({gating_.num_tokens, gating_.num_experts}, in_.dtype);
   device_.Launch(LogitGradient{.gating = gating_,
-                               .logits = Data(decision.logits),
-                               .counts = Data<int32_t>(decision.counts),
-                               .ids = Data<int64_t>(decision.ids),
-                               .scores = Data(decision.scores),
-                               .score_grads = Data(score_grads),
-                               .loss_grad = AsReals(loss_grad),
+                               .logits = decision.logits,
+                               .counts = decision.counts,
+                               .ids = decision.ids,
+                               .scores = decision.scores,
+                               .score_grads = score_grads,
+                               .loss_grad = in_.loss_scale.data ? in_.loss_scale : loss_grad,
                                .logit_grads = Data(logit_grads)});
   const Rows rows{Data(logit_grads), gating_.num_experts};
-  if (Data(grads.bias)) SumOverTokens(rows, grads.bias);
-  if (Data(grads.weight)) {
-    const Tensor x = NoisyInput();
+  if (grads.bias) SumOverTokens(rows, grads.bias);
+  if (grads.weight) {
+    Tensor noisy;
     device_.Launch(WeightGradient{.dtype = gating_.dtype,
                                   .groups = all_tokens(),
-                                  .tokens = {Data(x), d_model()},
+                                  .tokens = NoisyInput(noisy),
                                   .rows = rows,
-                                  .output = Data(grads.weight)});
+                                  .output = grads.weight});
   }
-  if (Data(grads.x)) {
+  if (grads.x) {
     device_.Launch(Project{.dtype = gating_.dtype,
                            .groups = all_tokens(),
                            .input = rows,
-                           .weights = {Data(in_.weight), d_model(), /*transposed=*/true},
-                           .output = Data(grads.x)});
-    if (Data(seed_)) AddNoise(grads.x, grads.x);
+                           .weights = {in_.weight, in_.d_model, /*transposed=*/true},
+                           .output = grads.x});
+    if (in_.seed) AddNoise(grads.x, grads.x);
   }
 }
 
-// Made anew from the seed for the backward pass, and not kept.
-Tensor RouterPass::NoisyInput() const {
-  if (!Data(seed_)) return in_.x;
-  const Tensor noisy = device_.Empty(in_.x.shape(), in_.x.dtype());
-  AddNoise(in_.x, noisy);
-  return noisy;
+Rows RouterPass::NoisyInput(Tensor& room) const {
+  if (!in_.seed) return {in_.x, in_.d_model};
+  room = device_.Empty({gating_.num_tokens, in_.d_model}, in_.dtype);
+  AddNoise(in_.x, Data(room));
+  return {Data(room), in_.d_model};
 }
 
-void RouterPass::AddNoise(const Tensor& from, const Tensor& to) const {
-  device_.Launch(
-      Jitter{gating_.dtype, Data<int64_t>(seed_), jitter_, Data(from), Data(to), to.numel()});
+void RouterPass::AddNoise(const void* from, void* to) const {
+  const int64_t size = int64_t{gating_.num_tokens} * in_.d_model;
+  device_.Launch(Jitter{gating_.dtype, in_.seed, in_.jitter, from, to, size});
 }
 
 // In two steps, since one sum over all the tokens would keep a single block busy.
-void RouterPass::SumOverTokens(Rows logit_grads, const Tensor& sum) const {
+void RouterPass::SumOverTokens(Rows logit_grads, void* sum) const {
   const int32_t runs = std::max<int32_t>(1, std::sqrt(gating_.num_tokens));
-  const Tensor parts = device_.Empty({runs, logit_grads.width}, sum.dtype());
+  const Tensor parts = device_.Empty({runs, logit_grads.width}, in_.dtype);
   device_.Launch(BiasGradient{
       gating_.dtype, {nullptr, runs, gating_.num_tokens}, logit_grads, nullptr, Data(parts)});
   device_.Launch(BiasGradient{
-      gating_.dtype, {nullptr, 1, runs}, {Data(parts), logit_grads.width}, nullptr, Data(sum)});
+      gating_.dtype, {nullptr, 1, runs}, {Data(parts), logit_grads.width}, nullptr, sum});
 }
 
 }  // namespace paddle_moe

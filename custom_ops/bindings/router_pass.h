@@ -6,48 +6,58 @@
 
 namespace paddle_moe {
 
-// What the router is differentiable in; also holds the gradients. The bias may be missing.
+// All from the bias on may be null.
 struct RouterInputs {
-  Tensor x;       // [..., D]
-  Tensor weight;  // [D, E]
-  Tensor bias;    // [E]
+  DataType dtype;
+  int32_t d_model;
+  const void* x;                // [T, D]
+  const void* weight;           // [D, E]
+  const void* bias;             // [E]
+  const float* selection_bias;  // [E]
+  const bool* mask;             // [T]
+  double* tally;                // The forward pass adds to it.
+  Reals loss_scale;             // Stands in for the gradient of the loss.
+  const int64_t* seed;          // Multiplies x by noise within `jitter` of 1.
+  float jitter;
 };
 
 struct Decision {
-  Tensor ids;        // [..., K]
-  Tensor scores;     // [..., K]
-  Tensor logits;     // [T, E]; empty unless the backward pass needs them
-  Tensor counts;     // See Gating::NumCounts; empty likewise.
-  Tensor loss = {};  // The backward pass does without.
+  int64_t* ids;     // [T, K]
+  void* scores;     // [T, K]
+  void* logits;     // [T, E]; null unless the backward pass needs them
+  int32_t* counts;  // See Gating::NumCounts; only if the pass `Reviews`.
+  void* loss;       // The backward pass does without.
+};
+
+// Null for each that is not wanted.
+struct RouterGrads {
+  void *x, *weight, *bias;
 };
 
 class RouterPass {
  public:
-  // Given a seed, x is multiplied by noise within `jitter` of 1.
-  RouterPass(const Device& device, const RouterInputs& inputs, const Gating& gating,
-             const Tensor& seed, float jitter)
-      : device_(device), in_(inputs), gating_(gating), seed_(seed), jitter_(jitter) {}
+  RouterPass(const Device& device, const RouterInputs& inputs, const Gating& gating)
+      : device_(device), in_(inputs), gating_(gating) {}
 
-  // Adds to `tally`. Any of the three may be missing.
-  Decision Forward(const Tensor& selection_bias, const Tensor& mask, const Tensor& tally) const;
+  const void* x() const { return in_.x; }
+  const Gating& gating() const { return gating_; }
+  bool Reviews() const { return gating_.HasLoss() || in_.tally; }
 
-  // Fills each of `grads` that has elements.
-  void Backward(const Decision& decision, const Tensor& score_grads, const Tensor& loss_grad,
-                const RouterInputs& grads) const;
+  void Forward(const Decision& decision) const;
+  void Backward(const Decision& decision, const void* score_grads, Reals loss_grad,
+                const RouterGrads& grads) const;
 
  private:
-  Tensor NoisyInput() const;
-  void AddNoise(const Tensor& from, const Tensor& to) const;
-  void SumOverTokens(Rows logit_grads, const Tensor& sum) const;
+  // x as the product reads it. With noise, that is made anew for each pass, in `room`.
+  Rows NoisyInput(Tensor& room) const;
+  void AddNoise(const void* from, void* to) const;
+  void SumOverTokens(Rows logit_grads, void* sum) const;
 
-  int32_t d_model() const { return in_.weight.dims()[0]; }
   Groups all_tokens() const { return {nullptr, 1, gating_.num_tokens}; }
 
   const Device& device_;
   RouterInputs in_;
   Gating gating_;
-  Tensor seed_;
-  float jitter_;
 };
 
 }  // namespace paddle_moe

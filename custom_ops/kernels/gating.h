@@ -25,6 +25,7 @@ struct Gating {
   float z_weight;
   int32_t run_length;  // The balance loss evens out each run of this many tokens.
 
+  MOE_HOST_DEVICE int32_t NumSlots() const { return num_tokens * top_k; }
   MOE_HOST_DEVICE int32_t NumRuns() const { return num_tokens > 0 ? num_tokens / run_length : 0; }
   MOE_HOST_DEVICE bool HasLoss() const { return balance_weight != 0 || z_weight != 0; }
   MOE_HOST_DEVICE bool BackwardNeedsLogits() const {

@@ -106,17 +106,12 @@ def run_layer(
         return run_experts(x, ids, scores, *of_experts)
 
     require_tensors(x=x)
-    of_routing = _wanted_grads([x], router_parameters)
-    wanted = _wanted_grads([], parameters) << 2 | (of_routing != 0) << 1 | of_routing & 1
+    inputs = [x, *router_parameters, *parameters]
+    wanted = _wanted_grads([], inputs)
     keeps = training and wanted != 0 and paddle.is_grad_enabled()
-    return run_op(
-        "paddle_moe_layer",
-        [
-            autocast([x, *router_parameters, *parameters]),
-            *_optional_inputs(x, settings, loss_scale, selection_bias, tally, mask),
-        ],
-        [[*settings, float(of_routing)], activation, keeps, portable, wanted],
-    )[0]
+    optional = _optional_inputs(x, settings, loss_scale, selection_bias, tally, mask)
+    attributes = [settings, activation, keeps, portable, wanted]
+    return run_op("paddle_moe_layer", [autocast(inputs), *optional], attributes)[0]
 
 
 def gemm_path(x: Tensor, d_hidden: int, *, portable: bool) -> str:

@@ -235,26 +235,26 @@ void WithChunks(const Slots& slots, Body body) {
       : call(std::integral_constant<int, kLongChunk>{});
 }
 
-// Fills `totals`, and returns each expert's count before each chunk.
-int32_t* Count(const Slots& slots, Integers totals, const Gpu& gpu) {
-  int32_t* table;
+// Counts each expert's slots before each chunk, and in all. Those go to `totals`, if it is given.
+Counts Count(const Slots& slots, const Gpu& gpu, Integers totals = {}) {
+  Counts counts;
   WithChunks(slots, [&](auto items, Grid grid) {
     const int chunks = grid.blocks.x;
-    table = gpu.Scratch<int32_t>(int64_t{slots.num_experts} * chunks);
+    const int64_t table_size = int64_t{slots.num_experts} * chunks;
+    int32_t* table = gpu.Scratch<int32_t>(table_size + slots.num_experts);
+    counts.before_chunk = table, counts.totals = table + table_size;
+    if (!totals.data) totals = {counts.totals};
     Launch(CountChunks<decltype(items)::value>, grid, gpu, slots, table);
     Launch(SumChunks, {dim3(slots.num_experts), kThreads}, gpu, table, chunks, totals);
   });
-  return table;
+  return counts;
 }
 
 template <typename Task>
 void Rank(const Task& task, const Gpu& gpu) {
   WithChunks(task.slots, [&](auto items, Grid grid) {
-    Counts counts;
-    if (grid.blocks.x > 1 || grid.blocks.y > 1) {
-      counts.totals = gpu.Scratch<int32_t>(task.slots.num_experts);
-      counts.before_chunk = Count(task.slots, {counts.totals}, gpu);
-    }
+    const Counts counts =
+        grid.blocks.x > 1 || grid.blocks.y > 1 ? Count(task.slots, gpu) : Counts{};
     Launch(RankChunks<decltype(items)::value, Task>, grid, gpu, task, counts);
   });
 }
@@ -264,7 +264,7 @@ void Rank(const Task& task, const Gpu& gpu) {
 
 namespace paddle_moe {
 
-void Run(const CountSlots& task, const Gpu& gpu) { cuda::Count(task.slots, task.counts, gpu); }
+void Run(const CountSlots& task, const Gpu& gpu) { cuda::Count(task.slots, gpu, task.counts); }
 void Run(const SortSlots& task, const Gpu& gpu) { cuda::Rank(task, gpu); }
 void Run(const PruneSlots& task, const Gpu& gpu) { cuda::Rank(task, gpu); }
 void Run(const GrantCapacity& task, const Gpu& gpu) { cuda::RunItems(task, gpu); }

@@ -22,12 +22,14 @@ __device__ __forceinline__ uint4 LoadBlock(const Tile<T, kDeep>& tile, int outer
   };
   if constexpr (std::is_same_v<T, float>) {
     const auto at = [&](int quarter) {
-      return __float_as_uint(*tile.At(outer_of(quarter) + Lane() / 4, depth_of(quarter) + Lane() % 4));
+      return __float_as_uint(
+          *tile.At(outer_of(quarter) + Lane() / 4, depth_of(quarter) + Lane() % 4));
     };
     return {at(0), at(1), at(2), at(3)};
   }
   const int quarter = Lane() / 8, row = Lane() % 8;
-  const T* line = tile.At(outer_of(quarter) + (kDeep ? row : 0), depth_of(quarter) + (kDeep ? 0 : row));
+  const T* line =
+      tile.At(outer_of(quarter) + (kDeep ? row : 0), depth_of(quarter) + (kDeep ? 0 : row));
   const uint32_t from = __cvta_generic_to_shared(line);
   uint4 block;
 #define MOE_LDMATRIX(suffix)                                                                \

@@ -1,0 +1,55 @@
+// All that the layer operator keeps for its backward pass, laid out in one tensor: each output of
+// an operator costs Paddle several microseconds.
+#pragma once
+
+#include <array>
+
+#include "bindings/expert_pass.h"
+#include "bindings/router_pass.h"
+
+namespace paddle_moe {
+
+class Record {
+ public:
+  Record(const Gating& gating, const ExpertBank& bank, bool keep_pre_activation) {
+    const int64_t slots = gating.NumSlots(), wide = phi::SizeOf(Widened(bank.dtype));
+    Reserve(kPreActivation, keep_pre_activation * slots * bank.d_up() * phi::SizeOf(bank.dtype));
+    Reserve(kLayout, LayoutWords(bank, slots, slots) * sizeof(int32_t));
+    Reserve(kIds, slots * sizeof(int64_t));
+    Reserve(kScores, slots * wide);
+    Reserve(kLogits, gating.BackwardNeedsLogits() * wide * gating.num_tokens * gating.num_experts);
+    Reserve(kCounts, gating.NumCounts() * sizeof(int32_t));
+    Reserve(kLoss, wide);
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+  Kept KeptIn(void* memory) const {
+    return {Find(kPreActivation, memory), Find<int32_t>(kLayout, memory)};
+  }
+
+  Decision DecisionIn(void* memory) const {
+    return {Find<int64_t>(kIds, memory), Find(kScores, memory), Find(kLogits, memory),
+            Find<int32_t>(kCounts, memory), Find(kLoss, memory)};
+  }
+
+ private:
+  enum Part { kPreActivation, kLayout, kIds, kScores, kLogits, kCounts, kLoss, kNumParts };
+  static constexpr int64_t kAlignment = 256, kAbsent = -1;
+
+  void Reserve(Part part, int64_t bytes) {
+    starts_[part] = bytes > 0 ? bytes_ : kAbsent;
+    bytes_ += CeilDiv(bytes, kAlignment) * kAlignment;
+  }
+
+  template <typename T = void>
+  T* Find(Part part, void* memory) const {
+    if (starts_[part] == kAbsent) return nullptr;
+    return reinterpret_cast<T*>(static_cast<char*>(memory) + starts_[part]);
+  }
+
+  std::array<int64_t, kNumParts> starts_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace paddle_moe
