@@ -7,17 +7,20 @@ from collections.abc import Callable
 
 Step = Callable[[], object]
 BATCHES = 7
+BATCH_MS = 30  # At least.
 
 
 def median_ms(step: Step, synchronize: Step, min_calls: int = 10) -> float:
-    """Return the median over batches of the time of one call. A batch lasts at least 30 ms."""
-    calls = _calls_per_batch(step, synchronize, min_calls)
+    """Return the median over batches of the time of one call."""
+    calls = _calls_per_batch(step, synchronize, min_calls, BATCH_MS)
     return statistics.median(_batch_ms(step, synchronize, calls) for _ in range(BATCHES))
 
 
-def median_ratio(step: Step, baseline: Step, synchronize: Step, turns: int = 60) -> float:
-    """Return the median ratio over short turns, since a card's clock drifts by several percent."""
-    calls, ratios = _calls_per_batch(step, synchronize, 4), []
+def median_ratio(
+    step: Step, baseline: Step, synchronize: Step, turns: int = 60, turn_ms: int = BATCH_MS
+) -> float:
+    """Return the median ratio over turns, since a card's clock drifts by several percent."""
+    calls, ratios = _calls_per_batch(step, synchronize, 4, turn_ms), []
     for turn in range(turns):
         order = 1 if turn % 2 else -1
         first, second = (_batch_ms(each, synchronize, calls) for each in (step, baseline)[::order])
@@ -25,9 +28,9 @@ def median_ratio(step: Step, baseline: Step, synchronize: Step, turns: int = 60)
     return statistics.median(ratios)
 
 
-def _calls_per_batch(step: Step, synchronize: Step, min_calls: int) -> int:
+def _calls_per_batch(step: Step, synchronize: Step, min_calls: int, min_ms: int) -> int:
     step()
-    return max(min_calls, math.ceil(30 / _batch_ms(step, synchronize, min_calls)))
+    return max(min_calls, math.ceil(min_ms / _batch_ms(step, synchronize, min_calls)))
 
 
 def _batch_ms(step: Step, synchronize: Step, calls: int) -> float:

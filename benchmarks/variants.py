@@ -11,7 +11,8 @@ import paddle
 from .data import Array
 from .report import print_table
 from .shapes import SHAPES
-from .workload import Workload, time_ms
+from .timing import median_ratio
+from .workload import Workload, synchronize, time_ms
 
 
 def report(shapes: list[str], routing: Path | None) -> None:
@@ -26,11 +27,17 @@ def report(shapes: list[str], routing: Path | None) -> None:
 
 def _settings(name: str) -> list[str]:
     default = Workload(SHAPES[name])
-    default_ms, host_ms = time_ms(default.step), default.host_ms()
-    del default
-    half_ms = time_ms(Workload(SHAPES[name], "float16").step)
-    portable_ms = time_ms(Workload(SHAPES[name], gemm="portable").step)
-    return [name, *(f"{ms / default_ms:.2f}" for ms in (half_ms, portable_ms)), f"{host_ms:.3f}"]
+
+    def ratio(other: Workload) -> str:
+        # Long turns, in which the clock settles at what each one's power draw allows.
+        return f"{median_ratio(other.step, default.step, synchronize, turns=4, turn_ms=250):.2f}"
+
+    return [
+        name,
+        ratio(Workload(default.shape, "float16")),
+        ratio(Workload(default.shape, gemm="portable")),
+        f"{default.host_ms():.3f}",
+    ]
 
 
 def _scaling() -> Iterator[list[object]]:

@@ -14,7 +14,7 @@ from paddle_moe import MoE, RouterOptions
 
 from .data import Array, decode, random_layer, relative_errors
 from .shapes import Shape
-from .timing import Step, median_ms
+from .timing import BATCHES, Step, median_ms
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
@@ -102,8 +102,11 @@ class Workload:
 
     def host_ms(self, calls: int = 80) -> float:
         """Return the median time that one forward call keeps the host, with the queue not full."""
-        synchronize()
-        return 1e3 * statistics.median(timeit.repeat(self.forward, number=1, repeat=calls))
+        seconds = []
+        for _ in range(BATCHES):
+            synchronize()
+            seconds += timeit.repeat(self.forward, number=1, repeat=calls)
+        return 1e3 * statistics.median(seconds)
 
     def results(self, y_grad: Tensor) -> dict[str, Array]:
         """Return the output and every gradient, as stored."""
