@@ -56,7 +56,7 @@ def main() -> None:
             with_peers=on_gpu and bool(arguments.peers), with_whole_loop=not arguments.products_only
         )
     if "variants" in arguments.sections:
-        variants.report(arguments.shapes, arguments.routing)
+        variants.report(arguments.shapes, arguments.routing, "dense" in arguments.peers)
     if "options" in arguments.sections:
         options.report()
     if "exchange" in arguments.sections:

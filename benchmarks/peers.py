@@ -20,14 +20,14 @@ from torch.nn import functional
 
 from .data import WEIGHT_SCALE, decode, random_layer, relative_errors
 from .shapes import ACCURACY, SHAPES, Shape
-from .timing import Step, median_ms
+from .timing import Step, median_ms, settled_ratio
 
 # A forward pass, and the tensors that it has gradients for.
 Peer = tuple[Callable[[], Sequence[Tensor]], list[Tensor]]
 
 
-def leaf(*size: int, scale: float = WEIGHT_SCALE) -> Tensor:
-    return torch.empty(size, device="cuda", dtype=torch.bfloat16).normal_(0, scale).requires_grad_()
+def leaf(*size: int, scale: float = WEIGHT_SCALE, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(size, device="cuda", dtype=dtype).normal_(0, scale).requires_grad_()
 
 
 def layer_leaves(shape: Shape) -> list[Tensor]:
@@ -42,10 +42,12 @@ def layer_leaves(shape: Shape) -> list[Tensor]:
     ]
 
 
-def dense(shape: Shape) -> Peer:
-    up, down = layer_leaves(shape)[2:4]
+def dense(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> Peer:
     rows = shape.tokens * shape.top_k // shape.experts
-    a, b = (leaf(shape.experts, rows, width, scale=1) for width in (shape.d_model, shape.d_hidden))
+    up = leaf(shape.experts, shape.d_up, shape.d_model, dtype=dtype)
+    down = leaf(shape.experts, shape.d_model, shape.d_hidden, dtype=dtype)
+    a = leaf(shape.experts, rows, shape.d_model, scale=1, dtype=dtype)
+    b = leaf(shape.experts, rows, shape.d_hidden, scale=1, dtype=dtype)
     return lambda: (torch.bmm(a, up.mT), torch.bmm(b, down.mT)), [a, b, up, down]
 
 
@@ -105,32 +107,48 @@ def sonic(shape: Shape) -> Peer:
     return forward, leaves
 
 
-def replay_ms(step: Step) -> float:
+def captured(step: Step) -> Step:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step()  # Compiles, outside the capture.
     with torch.cuda.graph(graph, stream=stream):
         step()
-    return median_ms(graph.replay, torch.cuda.synchronize)
+    return graph.replay
+
+
+def replay_ms(step: Step) -> float:
+    return median_ms(captured(step), torch.cuda.synchronize)
 
 
 def eager_ms(step: Step) -> float:
     return median_ms(step, torch.cuda.synchronize, min_calls=3)
 
 
-def measure(peer: Peer, trains: bool, time_ms: Callable[[Step], float]) -> dict[str, float]:
+def training_step(peer: Peer) -> Step:
     forward, leaves = peer
+    output_grads = [torch.randn_like(output) for output in forward()]
+    return lambda: torch.autograd.grad(forward(), leaves, output_grads)
+
+
+def measure(peer: Peer, trains: bool, time_ms: Callable[[Step], float]) -> dict[str, float]:
+    forward, _ = peer
     if not trains:
         with torch.no_grad():
             return dict.fromkeys(("step_ms", "forward_ms"), time_ms(forward))
-    output_grads = [torch.randn_like(output) for output in forward()]
-    step_ms = time_ms(lambda: torch.autograd.grad(forward(), leaves, output_grads))
+    step_ms = time_ms(training_step(peer))
     before = torch.cuda.memory_allocated()
     outputs = forward()
     held_mib = (torch.cuda.memory_allocated() - before) / 2**20
     del outputs
     return {"step_ms": step_ms, "forward_ms": time_ms(forward), "held_mib": held_mib}
+
+
+def dense_float16_ratio(shape: Shape) -> float:
+    peers = [dense(shape, dtype) for dtype in (torch.float16, torch.bfloat16)]
+    steps = [training_step(peer) if shape.trains else peer[0] for peer in peers]
+    float16, bfloat16 = map(captured, steps)
+    return settled_ratio(float16, bfloat16, torch.cuda.synchronize)
 
 
 def grouped_errors() -> dict[str, float]:
@@ -153,6 +171,9 @@ def main(peers: str, *shapes: str) -> None:
         print(json.dumps(grouped_errors()))
     for name in shapes:
         shape = SHAPES[name]
+        if peers == "float16":
+            print(json.dumps({"shape": name, "ratio": dense_float16_ratio(shape)}), flush=True)
+            continue
         for peer in peers.split(","):
             if peer == "sonic" and not shape.gated:
                 continue

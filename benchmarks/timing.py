@@ -28,6 +28,11 @@ def median_ratio(
     return statistics.median(ratios)
 
 
+def settled_ratio(step: Step, baseline: Step, synchronize: Step) -> float:
+    """Likewise, in turns so long that the clock settles at what each one's power draw allows."""
+    return median_ratio(step, baseline, synchronize, turns=6, turn_ms=250)
+
+
 def _calls_per_batch(step: Step, synchronize: Step, min_calls: int, min_ms: int) -> int:
     step()
     return max(min_calls, math.ceil(min_ms / _batch_ms(step, synchronize, min_calls)))

@@ -9,35 +9,32 @@ import numpy as np
 import paddle
 
 from .data import Array
-from .report import print_table
+from .report import print_table, run_peers
 from .shapes import SHAPES
-from .timing import median_ratio
+from .timing import settled_ratio
 from .workload import Workload, synchronize, time_ms
 
 
-def report(shapes: list[str], routing: Path | None) -> None:
+def report(shapes: list[str], routing: Path | None, with_dense: bool) -> None:
     """Print one table for each comparison."""
-    header = ["Shape", "float16 / bfloat16", "Portable / default", "Host ms in forward"]
-    print_table("Step time with other settings", header, map(_settings, shapes))
+    of_dense = run_peers("float16", *shapes) if with_dense else []
+    dense = {row["shape"]: f"{row['ratio']:.2f}" for row in of_dense}
+    header = ["Shape", "float16 / bfloat16", "The same for dense", "Portable / default", "Host ms"]
+    rows = (_settings(name, dense.get(name, "")) for name in shapes)
+    print_table("Step time with other settings", header, rows)
     print_table("The fine shape with more tokens", ["Tokens", "Step ms", "Held MiB"], _scaling())
     if routing:
         header = ["Layer", "Busiest expert / mean", "Step / even routing"]
         print_table("The granite shape's experts on recorded routing", header, _skew(routing))
 
 
-def _settings(name: str) -> list[str]:
+def _settings(name: str, dense_ratio: str) -> list[str]:
     default = Workload(SHAPES[name])
-
-    def ratio(other: Workload) -> str:
-        # Long turns, in which the clock settles at what each one's power draw allows.
-        return f"{median_ratio(other.step, default.step, synchronize, turns=4, turn_ms=250):.2f}"
-
-    return [
-        name,
-        ratio(Workload(default.shape, "float16")),
-        ratio(Workload(default.shape, gemm="portable")),
-        f"{default.host_ms():.3f}",
-    ]
+    float16, portable = (
+        settled_ratio(Workload(default.shape, dtype, gemm).step, default.step, synchronize)
+        for dtype, gemm in (("float16", "auto"), ("bfloat16", "portable"))
+    )
+    return [name, f"{float16:.2f}", dense_ratio, f"{portable:.2f}", f"{default.host_ms():.3f}"]
 
 
 def _scaling() -> Iterator[list[object]]:
