@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from .data import WEIGHT_SCALE, decode, random_layer, relative_errors
 from .shapes import ACCURACY, SHAPES, Shape
-from .timing import Step, median_ms, settled_ratio
+from .timing import Step, long_turn_ratio, median_ms
 
 # A forward pass, and the tensors that it has gradients for.
 Peer = tuple[Callable[[], Sequence[Tensor]], list[Tensor]]
@@ -148,7 +148,7 @@ def dense_float16_ratio(shape: Shape) -> float:
     peers = [dense(shape, dtype) for dtype in (torch.float16, torch.bfloat16)]
     steps = [training_step(peer) if shape.trains else peer[0] for peer in peers]
     float16, bfloat16 = map(captured, steps)
-    return settled_ratio(float16, bfloat16, torch.cuda.synchronize)
+    return long_turn_ratio(float16, bfloat16, torch.cuda.synchronize)
 
 
 def grouped_errors() -> dict[str, float]:

@@ -28,8 +28,8 @@ def median_ratio(
     return statistics.median(ratios)
 
 
-def settled_ratio(step: Step, baseline: Step, synchronize: Step) -> float:
-    """Likewise, in turns so long that the clock settles at what each one's power draw allows."""
+def long_turn_ratio(step: Step, baseline: Step, synchronize: Step) -> float:
+    """Likewise, in turns long enough for the card's clock to follow each one's power draw."""
     return median_ratio(step, baseline, synchronize, turns=6, turn_ms=250)
 
 

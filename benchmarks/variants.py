@@ -11,7 +11,7 @@ import paddle
 from .data import Array
 from .report import print_table, run_peers
 from .shapes import SHAPES
-from .timing import settled_ratio
+from .timing import long_turn_ratio
 from .workload import Workload, synchronize, time_ms
 
 
@@ -31,7 +31,7 @@ def report(shapes: list[str], routing: Path | None, with_dense: bool) -> None:
 def _settings(name: str, dense_ratio: str) -> list[str]:
     default = Workload(SHAPES[name])
     float16, portable = (
-        settled_ratio(Workload(default.shape, dtype, gemm).step, default.step, synchronize)
+        long_turn_ratio(Workload(default.shape, dtype, gemm).step, default.step, synchronize)
         for dtype, gemm in (("float16", "auto"), ("bfloat16", "portable"))
     )
     return [name, f"{float16:.2f}", dense_ratio, f"{portable:.2f}", f"{default.host_ms():.3f}"]
