@@ -111,10 +111,6 @@ class Device {
     return IsUsable(name, tensor) ? tensor : paddle::experimental::assign(tensor);
   }
 
-  Tensor Input(const char* name, const Optional<Tensor>& tensor) const {
-    return tensor ? Input(name, *tensor) : Tensor();
-  }
-
   // Likewise, just its data. That lasts as long as the tensor and this object do.
   template <typename T = void>
   T* Read(const char* name, const Tensor& tensor) const {
