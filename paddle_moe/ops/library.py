@@ -13,7 +13,7 @@ from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from ..build.cache import library_for
 from ..build.target import Paddle, target_for
-from ..compat import call_op
+from ..compat import call_op, dtype_name
 from ..hardware import cards, warn_of_an_unused_gpu
 
 
@@ -38,6 +38,8 @@ def run_op(name: str, inputs: list[Any], attributes: Sequence[Any]) -> list[padd
         # Paddle records a custom operator for the backward pass even under `no_grad`.
         if not paddle.is_grad_enabled():
             inputs = [_detached(value) for value in inputs]
+        # Paddle would wait for good for the gradient of ids that `paddle.topk` marked as trained.
+        inputs = [_detached(value) if _is_marked_index(value) else value for value in inputs]
         return call_op(name, inputs, attributes)
     native.take_inference_error()  # One may be left from a program that failed while running.
     outputs = call_op(name, inputs, attributes)
@@ -50,3 +52,8 @@ def _detached(value: Any) -> Any:
     if isinstance(value, list):
         return [_detached(tensor) for tensor in value]
     return value if value is None or value.stop_gradient else value.detach()
+
+
+def _is_marked_index(value: Any) -> bool:
+    is_marked = isinstance(value, paddle.Tensor) and not value.stop_gradient
+    return is_marked and "float" not in dtype_name(value)
