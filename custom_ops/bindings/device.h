@@ -97,7 +97,8 @@ class Device {
     Require(first.is_gpu(), name, " must be on a CPU or a CUDA GPU, got ", place_);
 #ifdef PADDLE_MOE_WITH_CUDA
     scope_.emplace(place_.GetDeviceId());
-    gpu_ = {scope_->Stream(first), portable, [this](size_t bytes) {
+    const GemmBackend backend = portable ? GemmBackend::kPortable : GemmBackend::kAuto;
+    gpu_ = {scope_->Stream(first), backend, [this](size_t bytes) {
               const Shape shape{static_cast<int64_t>(bytes)};
               return Data(scratch_.emplace_back(Empty(shape, DataType::UINT8)));
             }};

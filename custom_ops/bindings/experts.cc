@@ -14,12 +14,12 @@ constexpr int kFirstParameter = 2;  // After x and the scores.
 
 Activation ParseActivation(const std::string& name) {
   static const std::map<std::string, Activation> kActivations{
-      {"swiglu", {Curve::kSilu, true}},
-      {"geglu", {Curve::kGelu, true}},
-      {"clamped_swiglu", {Curve::kClampedSilu, true}},
-      {"silu", {Curve::kSilu, false}},
-      {"gelu", {Curve::kGelu, false}},
-      {"relu", {Curve::kRelu, false}}};
+      {"swiglu", {Nonlinearity::kSilu, true}},
+      {"geglu", {Nonlinearity::kGelu, true}},
+      {"clamped_swiglu", {Nonlinearity::kClampedSilu, true}},
+      {"silu", {Nonlinearity::kSilu, false}},
+      {"gelu", {Nonlinearity::kGelu, false}},
+      {"relu", {Nonlinearity::kRelu, false}}};
   Require(kActivations.count(name), "unknown activation '", name, "'");
   return kActivations.at(name);
 }

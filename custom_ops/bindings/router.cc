@@ -112,7 +112,8 @@ struct Router {
     const Tensor ids = device.Empty(slots, DataType::INT64), scores = device.Empty(slots, wide);
     const Tensor logits =
         device.EmptyIf(gating.BackwardNeedsLogits(), {gating.num_tokens, gating.num_experts}, wide);
-    const Tensor counts = device.EmptyIf(pass.Reviews(), {gating.NumCounts()}, DataType::INT32);
+    const Tensor counts =
+        device.EmptyIf(pass.NeedsStatistics(), {gating.NumCounts()}, DataType::INT32);
     const Tensor loss = device.Empty({}, wide);
     pass.Forward(
         {Data<int64_t>(ids), Data(scores), Data(logits), Data<int32_t>(counts), Data(loss)});

@@ -34,10 +34,10 @@ void RouterPass::Forward(const Decision& decision) const {
                                .ids = decision.ids,
                                .scores = decision.scores,
                                .loss = decision.loss,
-                               .counts = Reviews() ? decision.counts : nullptr});
-  if (Reviews()) {
+                               .counts = NeedsStatistics() ? decision.counts : nullptr});
+  if (NeedsStatistics()) {
     device_.Launch(
-        ReviewChoices{gating_, logits, decision.ids, decision.counts, decision.loss, in_.tally});
+        RouterStatistics{gating_, logits, decision.ids, decision.counts, decision.loss, in_.tally});
   }
 }
 

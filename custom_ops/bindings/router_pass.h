@@ -25,7 +25,7 @@ struct Decision {
   int64_t* ids;     // [T, K]
   void* scores;     // [T, K]
   void* logits;     // [T, E]; null unless the backward pass needs them
-  int32_t* counts;  // See Gating::NumCounts; only if the pass `Reviews`.
+  int32_t* counts;  // See Gating::NumCounts; only if the pass `NeedsStatistics`.
   void* loss;       // The backward pass does without.
 };
 
@@ -41,7 +41,7 @@ class RouterPass {
 
   const void* x() const { return in_.x; }
   const Gating& gating() const { return gating_; }
-  bool Reviews() const { return gating_.HasLoss() || in_.tally; }
+  bool NeedsStatistics() const { return gating_.HasLoss() || in_.tally; }
 
   void Forward(const Decision& decision) const;
   void Backward(const Decision& decision, const void* score_grads, Reals loss_grad,

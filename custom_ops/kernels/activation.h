@@ -8,11 +8,11 @@
 
 namespace paddle_moe {
 
-enum class Curve { kSilu, kGelu, kRelu, kClampedSilu };
+enum class Nonlinearity { kSilu, kGelu, kRelu, kClampedSilu };
 
 struct Activation {
-  Curve curve;
-  bool gated;  // curve(gate) * up, on a pre-activation laid out as [gate | up].
+  Nonlinearity nonlinearity;
+  bool gated;  // nonlinearity(gate) * up, on a pre-activation laid out as [gate | up].
 
   MOE_HOST_DEVICE int Parts() const { return gated ? 2 : 1; }
 };
@@ -53,7 +53,8 @@ MOE_HOST_DEVICE float CoarseTanh(float x) {
 #endif
 }
 
-// A curve's call gives its value and slope. `Up` does the same for the half that a gate multiplies.
+// Calling a nonlinearity gives its value and slope. `Up` does the same for the half that a gate
+// multiplies.
 struct PlainUp {
   template <typename Real>
   MOE_HOST_DEVICE static Point<Real> Up(Real x) {
@@ -130,17 +131,18 @@ struct ClampedSilu {
   }
 };
 
-// Calls `body` with the curve's functor, which keeps the choice out of the body's loops.
+// Calls `body` with the matching functor, which keeps the choice out of the body's loops.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
 template <typename Element, typename Body>
-MOE_HOST_DEVICE void WithCurve(Curve curve, Body body) {
-  switch (curve) {
-    case Curve::kSilu: return body(Silu{});
-    case Curve::kGelu: return body(std::conditional_t<sizeof(Element) == 2, CoarseGelu, Gelu>{});
-    case Curve::kRelu: return body(Relu{});
-    case Curve::kClampedSilu: return body(ClampedSilu{});
+MOE_HOST_DEVICE void WithNonlinearity(Nonlinearity nonlinearity, Body body) {
+  switch (nonlinearity) {
+    case Nonlinearity::kSilu: return body(Silu{});
+    case Nonlinearity::kGelu:
+      return body(std::conditional_t<sizeof(Element) == 2, CoarseGelu, Gelu>{});
+    case Nonlinearity::kRelu: return body(Relu{});
+    case Nonlinearity::kClampedSilu: return body(ClampedSilu{});
   }
 }
 

@@ -55,7 +55,7 @@ struct ChooseExperts {
 enum TallyField { kTallyTokens, kTallyEntropy, kNumTallyFields };
 
 // Counts the choices, and sums the losses.
-struct ReviewChoices {
+struct RouterStatistics {
   Gating gating;
   const void* logits;  // [T, E]
   const int64_t* ids;  // [T, K]
@@ -76,11 +76,11 @@ struct LogitGradient {
 };
 
 void Run(const ChooseExperts&, Cpu);
-void Run(const ReviewChoices&, Cpu);
+void Run(const RouterStatistics&, Cpu);
 void Run(const LogitGradient&, Cpu);
 
 void Run(const ChooseExperts&, const Gpu&);
-void Run(const ReviewChoices&, const Gpu&);
+void Run(const RouterStatistics&, const Gpu&);
 void Run(const LogitGradient&, const Gpu&);
 
 }  // namespace paddle_moe

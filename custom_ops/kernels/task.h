@@ -26,9 +26,12 @@ enum class DType { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
 struct Cpu {};
 
+// Which grouped GEMM runs. kAuto takes the Hopper kernels wherever they apply.
+enum class GemmBackend { kAuto, kPortable };
+
 struct Gpu {
   void* stream;
-  bool portable;                          // Pass over the Hopper kernels.
+  GemmBackend backend;
   std::function<void*(size_t)> allocate;  // The memory lasts until the stream has used it.
 
   template <typename T>

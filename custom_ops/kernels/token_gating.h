@@ -1,6 +1,7 @@
-// The gating of one token, for host and device. A `Team` shares the work: one thread, or a warp.
+// The gating of one token, for host and device. A `ThreadGroup` shares the work: one thread, or a
+// warp.
 //   Real, kSize, Lane(), Sync()
-//   Sum(value), Max(value)             over the team, in every lane
+//   Sum(value), Max(value)             over the group, in every lane
 //   Rank(keys, size, count, take)      calls take(k, index of the k-th best) in lane k % kSize
 #pragma once
 
@@ -15,9 +16,9 @@ MOE_HOST_DEVICE bool Beats(Real a, Real b) {
   return a > b || (a != a && b == b);
 }
 
-template <typename Team>
+template <typename ThreadGroup>
 class TokenGating {
-  using Real = typename Team::Real;
+  using Real = typename ThreadGroup::Real;
 
  public:
   // A token's part in the sums over all tokens.
@@ -40,15 +41,15 @@ class TokenGating {
     }
     if (const auto* bias = static_cast<const Element*>(task.logit_bias)) {
       ForEach(num_experts_, [&](int e) { logits[e] += static_cast<Real>(bias[e]); });
-      Team::Sync();
+      ThreadGroup::Sync();
     }
 
     const bool among_chosen = gating_.scoring == Scoring::kSoftmax && gating_.renormalize;
     const bool among_all = gating_.scoring == Scoring::kSoftmax && (task.keys || !among_chosen);
     const Softmax softmax = among_all ? SoftmaxOf(logits, num_experts_) : Softmax{};
     const Real* keys = task.keys ? FillKeys(task, logits, softmax) : logits;
-    Team::Rank(keys, num_experts_, top_k_,
-               [&](int k, int e) { ids[k] = e, scores[k] = logits[e]; });
+    ThreadGroup::Rank(keys, num_experts_, top_k_,
+                      [&](int k, int e) { ids[k] = e, scores[k] = logits[e]; });
 
     const Softmax scoring = among_chosen ? SoftmaxOf(scores, top_k_) : softmax;
     Real factor = gating_.scale;
@@ -56,7 +57,7 @@ class TokenGating {
     ForEach(top_k_, [&](int k) { scores[k] = factor * Affinity(scores[k], scoring); });
   }
 
-  MOE_HOST_DEVICE Terms Review(const ReviewChoices& task) const {
+  MOE_HOST_DEVICE Terms TermsOf(const RouterStatistics& task) const {
     if (*Row<const int64_t>(task.ids, top_k_) < 0) return {};
     const Shares shares = SharesOf(task.logits);
     Terms terms{1};
@@ -108,7 +109,7 @@ class TokenGating {
       return grad + loss_grad * balance.factor * shares(e) * shares.LogSlope(e) * excess;
     };
     ForEach(num_experts_, [&](int e) { grads[e] = Element(common(e)); });
-    Team::Sync();
+    ThreadGroup::Sync();
     const Real baseline = gating_.renormalize ? score_sum_grad / gating_.scale : 0;
     ForEach(top_k, [&](int k) {
       const Real slope = gating_.scoring == Scoring::kLogits ? Real{gating_.scale}
@@ -155,14 +156,14 @@ class TokenGating {
 
   template <typename Body>
   MOE_HOST_DEVICE static void ForEach(int32_t size, Body body) {
-    for (int32_t i = Team::Lane(); i < size; i += Team::kSize) body(i);
+    for (int32_t i = ThreadGroup::Lane(); i < size; i += ThreadGroup::kSize) body(i);
   }
 
   template <typename Term>
   MOE_HOST_DEVICE static Real Sum(int32_t size, Term term) {
-    typename Team::Total sum = 0;
+    typename ThreadGroup::Total sum = 0;
     ForEach(size, [&](int i) { sum += term(i); });
-    return Team::Sum(sum);
+    return ThreadGroup::Sum(sum);
   }
 
   MOE_HOST_DEVICE static Real Sigmoid(Real logit) { return 1 / (1 + std::exp(-logit)); }
@@ -175,7 +176,7 @@ class TokenGating {
   MOE_HOST_DEVICE static Softmax SoftmaxOf(const Real* logits, int32_t size) {
     Real largest = -INFINITY;
     ForEach(size, [&](int i) { largest = std::fmax(largest, logits[i]); });
-    largest = Team::Max(largest);
+    largest = ThreadGroup::Max(largest);
     return {largest, Sum(size, [&](int i) { return std::exp(logits[i] - largest); })};
   }
 
@@ -208,7 +209,7 @@ class TokenGating {
     ForEach(num_experts_, [&](int e) {
       keys[e] = Affinity(logits[e], softmax) + (task.selection_bias ? task.selection_bias[e] : 0);
     });
-    Team::Sync();
+    ThreadGroup::Sync();
     if (gating_.top_groups < gating_.num_groups) ExcludeGroups(keys, keys + num_experts_);
     return keys;
   }
@@ -223,7 +224,7 @@ class TokenGating {
       }
       group_keys[group] = size > 1 ? best + second : best;
     });
-    Team::Sync();
+    ThreadGroup::Sync();
     ForEach(num_groups, [&](int group) {
       int ahead = 0;
       for (int other = 0; other < num_groups; ++other) {
@@ -233,7 +234,7 @@ class TokenGating {
       if (ahead < gating_.top_groups) return;
       for (int i = 0; i < size; ++i) keys[group * size + i] = -INFINITY;
     });
-    Team::Sync();
+    ThreadGroup::Sync();
   }
 
   const Gating& gating_;
@@ -243,7 +244,7 @@ class TokenGating {
 
 // Records the sums of every token's terms.
 template <typename Real>
-MOE_HOST_DEVICE void RecordTotals(const ReviewChoices& task, double tokens, double loss,
+MOE_HOST_DEVICE void RecordTotals(const RouterStatistics& task, double tokens, double loss,
                                   double entropy) {
   task.counts[task.gating.NumCounts() - 1] = static_cast<int32_t>(tokens);
   *static_cast<Real*>(task.loss) = tokens > 0 ? loss / tokens : 0;

@@ -33,7 +33,7 @@ struct OneThread {
 template <typename Real>
 using Token = TokenGating<OneThread<Real>>;
 
-void CountChoices(const ReviewChoices& task) {
+void CountChoices(const RouterStatistics& task) {
   const Gating& gating = task.gating;
   for (int64_t slot = 0; slot < int64_t{gating.num_tokens} * gating.top_k; ++slot) {
     const int64_t expert = task.ids[slot], run = slot / gating.top_k / gating.run_length;
@@ -56,13 +56,13 @@ void Run(const ChooseExperts& task, Cpu) {
   });
 }
 
-void Run(const ReviewChoices& task, Cpu) {
+void Run(const RouterStatistics& task, Cpu) {
   CountChoices(task);
   cpu::WithReal(task.gating.dtype, [&](auto real) {
     using Real = decltype(real);
     double tokens = 0, loss = 0, entropy = 0;
     for (int32_t token = 0; token < task.gating.num_tokens; ++token) {
-      const auto terms = Token<Real>(task.gating, token).Review(task);
+      const auto terms = Token<Real>(task.gating, token).TermsOf(task);
       tokens += terms.real, loss += terms.loss, entropy += terms.entropy;
     }
     RecordTotals<Real>(task, tokens, loss, entropy);

@@ -55,7 +55,7 @@ std::vector<Real> ChunkBuffer(const Groups& groups, int64_t width) {
 }
 
 template <typename Real, typename Function>
-void Activate(const ProjectAndActivate& task, Function curve) {
+void Activate(const ProjectAndActivate& task, Function function) {
   const int32_t width = task.weights.width, n = width / task.activation.Parts();
   auto buffer = ChunkBuffer<Real>(task.groups, task.pre_activation ? 0 : width);
   ForEachChunk<Real>(task.groups, task.input, [&](const Chunk<Real>& chunk) {
@@ -64,15 +64,16 @@ void Activate(const ProjectAndActivate& task, Function curve) {
     Real* out = RowOf<Real>(task.activated, chunk.first_row, n);
     ProjectChunk(chunk, task.weights, task.bias, pre);
     for (int32_t i = 0; i < chunk.rows.rows; ++i, pre += width, out += n) {
-      for (int32_t j = 0; j < n; ++j) out[j] = curve(pre[j]).value;
+      for (int32_t j = 0; j < n; ++j) out[j] = function(pre[j]).value;
       if (!task.activation.gated) continue;
-      for (int32_t j = 0; j < n; ++j) out[j] *= curve.Up(pre[n + j]).value;
+      for (int32_t j = 0; j < n; ++j) out[j] *= function.Up(pre[n + j]).value;
     }
   });
 }
 
 template <typename Real, typename Function>
-void BackpropRow(const BackpropActivation& task, Function curve, int32_t row, const Real* grads) {
+void BackpropRow(const BackpropActivation& task, Function function, int32_t row,
+                 const Real* grads) {
   const int32_t n = task.weights.width, width = n * task.activation.Parts();
   const Real score = static_cast<const Real*>(task.row_scores)[row];
   const Real* pre = RowOf<Real>(task.pre_activation, row, width);
@@ -82,8 +83,9 @@ void BackpropRow(const BackpropActivation& task, Function curve, int32_t row, co
   for (int32_t first = 0; first < n; first += kScorePartWidth) {
     Real part = 0;
     for (int32_t j = first; j < std::min(n, first + kScorePartWidth); ++j) {
-      const auto [value, slope] = curve(pre[j]);
-      const auto [up, up_slope] = task.activation.gated ? curve.Up(pre[n + j]) : Point<Real>{1, 1};
+      const auto [value, slope] = function(pre[j]);
+      const auto [up, up_slope] =
+          task.activation.gated ? function.Up(pre[n + j]) : Point<Real>{1, 1};
       part += grads[j] * value * up;
       scored[j] = score * value * up;
       pre_grads[j] = score * grads[j] * up * slope;
@@ -94,13 +96,13 @@ void BackpropRow(const BackpropActivation& task, Function curve, int32_t row, co
 }
 
 template <typename Real, typename Function>
-void Backprop(const BackpropActivation& task, Function curve) {
+void Backprop(const BackpropActivation& task, Function function) {
   const int64_t n = task.weights.width;
   auto grads = ChunkBuffer<Real>(task.groups, n);
   ForEachChunk<Real>(task.groups, task.output_grads, [&](const Chunk<Real>& chunk) {
     ProjectChunk(chunk, task.weights, nullptr, grads.data());
     for (int32_t i = 0; i < chunk.rows.rows; ++i) {
-      BackpropRow(task, curve, chunk.first_row + i, &grads[i * n]);
+      BackpropRow(task, function, chunk.first_row + i, &grads[i * n]);
     }
   });
 }
@@ -136,14 +138,16 @@ void Run(const Project& task, Cpu) {
 void Run(const ProjectAndActivate& task, Cpu) {
   cpu::WithReal(task.dtype, [&](auto real) {
     using Real = decltype(real);
-    WithCurve<Real>(task.activation.curve, [&](auto curve) { Activate<Real>(task, curve); });
+    WithNonlinearity<Real>(task.activation.nonlinearity,
+                           [&](auto function) { Activate<Real>(task, function); });
   });
 }
 
 void Run(const BackpropActivation& task, Cpu) {
   cpu::WithReal(task.dtype, [&](auto real) {
     using Real = decltype(real);
-    WithCurve<Real>(task.activation.curve, [&](auto curve) { Backprop<Real>(task, curve); });
+    WithNonlinearity<Real>(task.activation.nonlinearity,
+                           [&](auto function) { Backprop<Real>(task, function); });
   });
 }
 

@@ -98,14 +98,14 @@ struct ActivateEpilogue {
   Matrix<const T> bias;
   Matrix<T> pre_activation;
   Matrix<T> activated;
-  Curve curve;
+  Nonlinearity nonlinearity;
 
   explicit ActivateEpilogue(const ProjectAndActivate& task)
       : width(task.weights.width / kParts),
         bias(task.bias, kParts * width),
         pre_activation(task.pre_activation, kParts * width),
         activated(task.activated, width),
-        curve(task.activation.curve) {}
+        nonlinearity(task.activation.nonlinearity) {}
 
   template <typename Site>
   __device__ __forceinline__ Inputs Fetch(const Site& site) const {
@@ -129,7 +129,7 @@ struct ActivateEpilogue {
           .Store(pre_activation.At(site.row, site.column + part * width), pack);
       pre[part] = Widen(pack);
     }
-    WithCurve<T>(curve, [&](auto function) {
+    WithNonlinearity<T>(nonlinearity, [&](auto function) {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
         const float factor = kGated ? function.Up(pre[kParts - 1].at[i]).value : 1;
@@ -159,7 +159,7 @@ struct BackpropEpilogue {
   Matrix<T> pre_activation_grads;
   Matrix<T> scored_activated;
   Matrix<float> score_grad_parts;
-  Curve curve;
+  Nonlinearity nonlinearity;
 
   explicit BackpropEpilogue(const BackpropActivation& task)
       : width(task.weights.width),
@@ -168,7 +168,7 @@ struct BackpropEpilogue {
         pre_activation_grads(task.pre_activation_grads, kHalves * width),
         scored_activated(task.scored_activated, width),
         score_grad_parts(task.score_grad_parts, CeilDiv(width, kScorePartWidth)),
-        curve(task.activation.curve) {}
+        nonlinearity(task.activation.nonlinearity) {}
 
   template <typename Site>
   __device__ __forceinline__ Inputs Fetch(const Site& site) const {
@@ -185,8 +185,8 @@ struct BackpropEpilogue {
   __device__ __forceinline__ void Finish(const Site& site, const Inputs& inputs,
                                          const Pack<T> (&products)[1]) const {
     Pack<T> gate_grads, up_grads, scored;
-    float score_grad = 0;  // Columns past the width add nothing: every curve is 0 at 0.
-    WithCurve<T>(curve, [&](auto function) {
+    float score_grad = 0;  // Columns past the width add nothing: every nonlinearity is 0 at 0.
+    WithNonlinearity<T>(nonlinearity, [&](auto function) {
       const Floats grads = Widen(products[0]);
       const Floats gate = Widen(inputs.pre[0]), up = Widen(inputs.pre[kHalves - 1]);
       Floats gate_values, up_values, scored_values;

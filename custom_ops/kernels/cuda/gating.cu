@@ -117,7 +117,8 @@ __global__ void Choose(const __grid_constant__ ChooseExperts task) {
 // their order does not matter.
 constexpr int kCountThreads = 256, kChunkSlots = 8 * kCountThreads, kWindowSize = 4096;
 
-__global__ void __launch_bounds__(kCountThreads) CountChoices(ReviewChoices task, int run_chunks) {
+__global__ void __launch_bounds__(kCountThreads)
+    CountChoices(RouterStatistics task, int run_chunks) {
   __shared__ int32_t counts[kWindowSize];
   const Gating& gating = task.gating;
   const int first = blockIdx.y * kWindowSize, size = min(kWindowSize, gating.num_experts - first);
@@ -155,10 +156,10 @@ __device__ Value SumOverWarps(Value value) {
 // The last block to finish adds up all blocks' terms, in a fixed order. Until then, the count of
 // real tokens counts the finished blocks.
 __global__ void __launch_bounds__(kSumThreads)
-    ReviewTokens(const __grid_constant__ ReviewChoices task, Token::Terms* block_terms) {
+    SumTokenTerms(const __grid_constant__ RouterStatistics task, Token::Terms* block_terms) {
   if (task.gating.balance_weight != 0) AwaitEarlierKernels();  // Nothing else needs the counts.
   Token::Terms terms;
-  if (TokenIndex() < task.gating.num_tokens) terms = Token(task.gating, TokenIndex()).Review(task);
+  if (TokenIndex() < task.gating.num_tokens) terms = Token(task.gating, TokenIndex()).TermsOf(task);
   terms = {SumOverWarps(terms.real), SumOverWarps(terms.loss), SumOverWarps(terms.entropy)};
   AwaitEarlierKernels();
   bool is_last = false;
@@ -199,7 +200,7 @@ void Run(const ChooseExperts& task, const Gpu& gpu) {
               [&](auto element) { Launch(Choose<decltype(element)>, grid, gpu, task); });
 }
 
-void Run(const ReviewChoices& task, const Gpu& gpu) {
+void Run(const RouterStatistics& task, const Gpu& gpu) {
   const Gating& gating = task.gating;
   if (gating.num_tokens == 0) return;
   const int run_chunks = CeilDiv(gating.run_length * gating.top_k, kChunkSlots);
@@ -208,7 +209,7 @@ void Run(const ReviewChoices& task, const Gpu& gpu) {
 
   const int32_t blocks = CeilDiv(gating.num_tokens, kSumWarps);
   auto* terms = gpu.Scratch<Token::Terms>(blocks);
-  Launch(ReviewTokens, {dim3(blocks), kSumThreads}, gpu, task, terms);
+  Launch(SumTokenTerms, {dim3(blocks), kSumThreads}, gpu, task, terms);
 }
 
 void Run(const LogitGradient& task, const Gpu& gpu) {

@@ -26,7 +26,7 @@ void Dispatch(const Task& task, std::initializer_list<int32_t> widths, const Gpu
     using T = decltype(element);
 #ifdef PADDLE_MOE_WITH_SM90
     if constexpr (sizeof(T) == 2) {
-      if (!gpu.portable && UsesWgmma(CurrentDevice(), task.dtype, widths)) {
+      if (gpu.backend == GemmBackend::kAuto && UsesWgmma(CurrentDevice(), task.dtype, widths)) {
         return HopperGemm<T>::Run(task, gpu);
       }
     }
