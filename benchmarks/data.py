@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tests import reference
+import reference
 
 from .shapes import Shape
 

@@ -1,0 +1,247 @@
+import dataclasses
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file
+from support import static_program, to_float64, to_tensor
+from support.ranks import on_ranks
+from support.training import EXPERTS, Plan, assert_trains_alike, run, train_alone, train_rank
+
+from paddle_moe import MoE, RouterOptions
+from paddle_moe.parallel import CheckpointError, checkpoint_files, load_checkpoint, save_checkpoint
+
+BIASED = (("selection_bias", True), ("bias_update_rate", 0.01))
+DEEP_ADAM = {"blocks": 8, "optimizer": "AdamW"}
+COMMON = {"micro_batches": 4, "router": BIASED}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (Plan(sharding=2, mp=2, pp=2), Plan(dp=2, wrapper="none")),
+        (Plan(dp=2, pp=4, chunks=2, **DEEP_ADAM), Plan(sharding=2, mp=2, **DEEP_ADAM)),
+        (Plan(dp=2, own_experts=True), Plan(sharding=2, ep=1, own_experts=True)),
+    ],
+    ids=["hybrid", "interleaved, AdamW", "own experts"],
+)
+def test_training_resumes_under_other_layouts_and_in_one_process(first, second, tmp_path, device):
+    def phase(plan, steps, **changes):
+        return dataclasses.replace(plan, steps=steps, device=device, **COMMON | changes)
+
+    folder = str(tmp_path)
+    expected = train_alone(phase(first, range(5)))
+    run(train_rank, phase(first, range(2), save=folder))
+    for shard in tmp_path.glob("*/*.safetensors"):
+        assert all(len(part) < EXPERTS for part in load_file(shard).values() if part.ndim == 3)
+    assert_trains_alike(run(train_rank, phase(second, range(2, 5), load=folder)), expected)
+
+    on_cpu = dataclasses.replace(phase(first, range(2, 3), load=folder, save=folder), device="cpu")
+    train_alone(on_cpu)
+    assert_trains_alike(run(train_rank, phase(second, range(3, 5), load=folder)), expected)
+
+
+def new_layer(group=None, seed=0):
+    paddle.seed(seed)
+    moe = MoE(8, 4, 4, 2, bias=True, ep_group=group, router=RouterOptions(selection_bias=True))
+    return moe, paddle.optimizer.Adam(parameters=moe.parameters(), multi_precision=True)
+
+
+def state_of(moe):
+    return {name: to_float64(tensor) for name, tensor in moe.state_dict().items()}
+
+
+def assert_same_state(actual, expected):
+    for name, values in expected.items():
+        assert_array_equal(actual[name], values, name)
+
+
+def save_numbered_experts(folder):
+    moe, _ = new_layer(dist.init_parallel_env())
+    weight = moe.experts.up_weight
+    weight.set_value(
+        np.ones(weight.shape, "float32") * np.float32(moe.experts.local_experts)[:, None, None]
+    )
+    save_checkpoint(folder, moe, extra={"rank": dist.get_rank()})
+
+
+def load_numbered_experts(folder, spread=True):
+    moe, _ = new_layer(dist.init_parallel_env() if spread else None, seed=1)
+    try:
+        assert load_checkpoint(folder, moe) == {"rank": 0}
+    except CheckpointError as error:
+        return str(error)
+    y = moe(to_tensor(np.sin(np.arange(80)).reshape(10, 8), "float32"))
+    return np.unique(moe.experts.up_weight.numpy()).tolist(), y.numpy()
+
+
+def test_experts_keep_their_numbers_and_a_lost_shard_is_named_on_every_rank(tmp_path):
+    on_ranks(2, save_numbered_experts, tmp_path)
+    values, y = load_numbered_experts(tmp_path, spread=False)
+    assert values == [0, 1, 2, 3]
+    for rank, (values, y_there) in enumerate(on_ranks(4, load_numbered_experts, tmp_path)):
+        assert values == [rank]
+        np.testing.assert_allclose(y_there, y, rtol=1e-5, atol=1e-6)
+
+    (shard,) = tmp_path.glob("*/rank-1.safetensors")
+    shard.unlink()
+    assert all(f"{shard} is missing" in e for e in on_ranks(2, load_numbered_experts, tmp_path))
+
+
+def save_and_die(folder, victim):
+    """The save gets as far as `victim`, which ends the process on the spot."""
+    moe, optimizer = new_layer(seed=1)
+    owner, name = {
+        "shard": (checkpoint_files, "_flush"),
+        "manifest": (Path, "replace"),
+        "clean-up": (shutil, "rmtree"),
+    }[victim]
+    setattr(owner, name, lambda *_, **__: os.kill(os.getpid(), 9))
+    save_checkpoint(folder, moe, optimizer, extra="new")
+
+
+@pytest.mark.parametrize(("victim", "survivor"), [("shard", 0), ("manifest", 0), ("clean-up", 1)])
+def test_a_killed_save_leaves_a_whole_checkpoint(tmp_path, victim, survivor):
+    save_checkpoint(tmp_path, *new_layer(seed=0), extra="old")
+    with pytest.raises(AssertionError, match=r"exit codes \[-9\]"):
+        on_ranks(1, save_and_die, tmp_path, victim)
+    moe, optimizer = new_layer(seed=2)
+    assert load_checkpoint(tmp_path, moe, optimizer) == ["old", "new"][survivor]
+    assert_same_state(state_of(moe), state_of(new_layer(seed=survivor)[0]))
+
+    (tmp_path / "notes.txt").touch()
+    save_checkpoint(tmp_path, moe)
+    assert len(list(tmp_path.iterdir())) == 3  # What the dead save left is gone, and only that.
+
+
+def fail_on_rank_one(folder):
+    moe, _ = new_layer(dist.init_parallel_env(), seed=1)
+    if dist.get_rank() == 1:
+        checkpoint_files.save_file = lambda *_: open(folder / "no such folder" / "file", "w")  # noqa: SIM115
+    with pytest.raises(CheckpointError, match="no such folder"):
+        save_checkpoint(folder, moe)
+
+
+def test_one_ranks_failure_to_save_is_raised_on_all(tmp_path):
+    save_checkpoint(tmp_path, new_layer()[0], extra="old")
+    on_ranks(2, fail_on_rank_one, tmp_path)
+    assert load_checkpoint(tmp_path, new_layer()[0]) == "old"
+
+
+def edit_manifest(folder, **changes):
+    path = folder / "checkpoint.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+DAMAGE = {
+    "rank-0.safetensors has 100 bytes": lambda _, shard: os.truncate(shard, 100),
+    "rank-0.safetensors is damaged": lambda _, shard: shard.write_bytes(
+        bytes(shard.stat().st_size)
+    ),
+    "checkpoint.json: [Errno 2]": lambda folder, _: (folder / "checkpoint.json").unlink(),
+    "cannot read": lambda folder, _: os.truncate(folder / "checkpoint.json", 50),
+    "is not the manifest": lambda folder, _: edit_manifest(folder, format="other"),
+    "format version 2": lambda folder, _: edit_manifest(folder, version=2),
+    "holds the state of SGD": lambda folder, _: edit_manifest(folder, optimizer="SGD"),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_checkpoint_is_refused_and_changes_nothing(tmp_path, message):
+    save_checkpoint(tmp_path, *new_layer())
+    DAMAGE[message](tmp_path, *tmp_path.glob("*/*.safetensors"))
+    moe, optimizer = new_layer(seed=1)
+    before = state_of(moe)
+    with pytest.raises(CheckpointError, match=re.escape(message)):
+        load_checkpoint(tmp_path, moe, optimizer)
+    assert_same_state(state_of(moe), before)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [
+        ({"bias": False}, "holds model/experts.up_bias, for which there is no place"),
+        ({"router": RouterOptions(selection_bias=True, bias=True)}, "lacks model/router.bias"),
+        ({"d_hidden": 6}, r"up_weight has shape \[4, 8, 8\] in .*, but \[4, 8, 12\] here"),
+    ],
+)
+def test_another_model_is_refused(tmp_path, kwargs, message):
+    save_checkpoint(tmp_path, new_layer()[0])
+    same = {"d_hidden": 4, "bias": True, "router": RouterOptions(selection_bias=True)}
+    with pytest.raises(CheckpointError, match=message):
+        load_checkpoint(tmp_path, MoE(d_model=8, num_experts=4, top_k=2, **same | kwargs))
+
+
+def test_a_checkpoint_of_format_version_one_opens_whole():
+    """Two ranks wrote these files. Never write them anew: users have ones like them."""
+    moe, rate = MoE(2, 1, 2, 1, "relu"), paddle.optimizer.lr.StepDecay(1.0, 1, 0.5)
+    optimizer = paddle.optimizer.Momentum(rate, parameters=moe.parameters())
+    assert load_checkpoint(Path(__file__).with_name("checkpoint_v1"), moe, optimizer) == {"step": 1}
+    velocities = [optimizer._accumulators["velocity"][p.name] for p in moe.parameters()]
+    for tensors, step in ((moe.parameters(), 1), (velocities, 2)):
+        values = np.concatenate([tensor.numpy().ravel() for tensor in tensors])
+        assert_array_equal(values, step * np.arange(1, 13))
+    assert rate() == 0.5
+
+
+def test_extra_must_fit_json(tmp_path):
+    with pytest.raises(CheckpointError, match="extra must fit JSON, but holds a set"):
+        save_checkpoint(tmp_path, new_layer()[0], extra={"seen": {1}})
+    assert not list(tmp_path.iterdir())
+
+
+def test_master_weights_stand_in_when_the_precision_changes(tmp_path):
+    wide, optimizer = new_layer()
+    save_checkpoint(tmp_path / "wide", wide, optimizer)
+    narrow, optimizer = new_layer(seed=1)
+    narrow.to(dtype="float16")
+    load_checkpoint(tmp_path / "wide", narrow, optimizer)
+    assert_array_equal(narrow.router.weight.numpy(), wide.router.weight.numpy().astype("float16"))
+    save_checkpoint(tmp_path / "narrow", narrow, optimizer)
+    again, optimizer = new_layer(seed=2)
+    load_checkpoint(tmp_path / "narrow", again, optimizer)
+    assert_same_state(state_of(again), state_of(wide))
+
+
+def test_bfloat16_and_a_lazy_model(tmp_path):
+    paddle.set_default_dtype("bfloat16")
+    moe = MoE(8, 4, 4, 2, router=paddle.nn.Identity())
+    save_checkpoint(tmp_path, moe)
+    with paddle.LazyGuard():
+        lazy = MoE(8, 4, 4, 2, router=paddle.nn.Identity())
+    load_checkpoint(tmp_path, lazy)
+    assert_same_state(state_of(lazy), state_of(moe))
+
+
+def test_a_static_program_resumes_from_dygraph_and_back(tmp_path):
+    x = np.sin(np.arange(80, dtype="float32")).reshape(10, 8)
+
+    def step(moe, optimizer):
+        moe(to_tensor(x)).square().sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    moe, optimizer = new_layer()
+    step(moe, optimizer)
+    save_checkpoint(tmp_path, moe, optimizer)
+    with paddle.static.scope_guard(paddle.static.Scope()), static_program("cpu") as run_program:
+        static, static_optimizer = new_layer(seed=1)
+        static_optimizer.minimize(static(paddle.static.data("x", [None, 8])).square().sum())
+        run_program({"x": x}, [])
+        load_checkpoint(tmp_path, static, static_optimizer)
+        run_program({"x": x}, [])
+        save_checkpoint(tmp_path, static, static_optimizer)
+    resumed, resumed_optimizer = new_layer(seed=2)
+    load_checkpoint(tmp_path, resumed, resumed_optimizer)
+    step(resumed, resumed_optimizer)
+    step(moe, optimizer)
+    step(moe, optimizer)
+    for name, values in state_of(moe).items():
+        np.testing.assert_allclose(state_of(resumed)[name], values, rtol=1e-5, atol=1e-7)

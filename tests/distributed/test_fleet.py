@@ -1,0 +1,81 @@
+"""Every supported layout trains the model that one process does."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from paddle.distributed import fleet
+from support.training import Plan, assert_trains_alike, run, start_of, train_alone, train_rank
+
+BIASED = (("scoring", "sigmoid"), ("selection_bias", True), ("bias_update_rate", 0.01))
+RICH = (*BIASED, ("balance_over", "sequence"), ("z_loss", 0.01), ("bias", True))
+PIPELINE = {"pp": 2, "micro_batches": 4, "recompute": "reentrant"}
+
+PLANS = {
+    "no wrapper": Plan(dp=2, wrapper="none"),
+    "no wrapper, replicas": Plan(dp=4, ep=2, wrapper="none", recompute="reentrant"),
+    "DataParallel": Plan(dp=2, wrapper="DataParallel"),
+    "dp": Plan(dp=4),
+    "dp, replicas": Plan(dp=4, ep=2),
+    "dp, experts not spread": Plan(dp=2, ep=1),
+    "recompute": Plan(dp=2, recompute="hooks", router=BIASED),
+    "accumulation": Plan(dp=2, micro_batches=3),
+    "parameter groups": Plan(dp=2, mp=2, param_groups=True),
+    "mp": Plan(mp=2),
+    "mp, capacity": Plan(mp=2, ep=2, router=(("capacity_factor", 0.9),)),
+    "dp, mp": Plan(dp=2, mp=2, shared=True, router=RICH),
+    "experts over dp and mp": Plan(dp=2, mp=2, ep=4),
+    "sequence parallel": Plan(dp=2, mp=2, sequence_parallel=True, length=4, router=RICH),
+    "pp": Plan(dp=2, pp=2, micro_batches=4),
+    "pp, experts in one stage": Plan(dp=2, pp=2, micro_batches=2, moe_blocks=1),
+    "pp, interleaved": Plan(dp=2, pp=4, micro_batches=4, chunks=2, blocks=8),
+    "sharding": Plan(sharding=2),
+    "sharding, replicas": Plan(dp=2, sharding=2, ep=2, router=BIASED),
+    "own experts": Plan(sharding=4, ep=2, own_experts=True),
+    "main_grad": Plan(dp=2, main_grad=True, micro_batches=2),
+    "main_grad, sharding, pp": Plan(sharding=2, main_grad=True, **PIPELINE),
+    "DP2-MP2-PP2": Plan(dp=2, mp=2, **PIPELINE),
+    "sharding2-MP2-PP2": Plan(sharding=2, mp=2, **PIPELINE),
+    "ep_degree": Plan(sharding=2, mp=2, ep_degree=2, **PIPELINE),
+}
+
+
+@pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+def test_losses_and_weights_match_one_process(plan, device):
+    if plan.ep_degree > 1 and "ep_degree" not in fleet.DistributedStrategy().hybrid_configs:
+        pytest.skip("this Paddle has no ep_degree")
+    plan = dataclasses.replace(plan, device=device)
+    expected = train_alone(plan)
+    assert_trains_alike(run(train_rank, plan), expected)
+
+
+def test_the_comparison_sees_every_weight_move():
+    """By far more than the tolerance, so that a gradient scaled wrongly could not pass."""
+    for name, values, _ in train_alone(Plan(dp=2))["parts"]:
+        moved = np.linalg.norm(values - start_of(name, values.shape)) / np.linalg.norm(values)
+        assert moved > 100 * 1e-5, name
+
+
+def test_sixteen_ranks_with_adam():
+    plan = Plan(dp=4, mp=2, blocks=6, optimizer="Adam", **PIPELINE)
+    assert_trains_alike(run(train_rank, plan), train_alone(plan), compares_weights=False)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [Plan(dp=2, micro_batches=2), Plan(dp=2, wrapper="none"), Plan(sharding=2, **PIPELINE)],
+    ids=["dp", "no wrapper", "sharding, pp"],
+)
+def test_an_overflow_on_one_rank_makes_all_skip_the_step(plan, device):
+    plan = dataclasses.replace(plan, scaler=True, overflow_at=2, device=device)
+    outcomes = run(train_rank, plan)
+    assert_trains_alike(outcomes, train_alone(plan))
+    assert {outcome["scale"] for outcome in outcomes} == {512}  # Doubled, halved, doubled.
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 1e-2), ("float16", 2e-3)])
+def test_sixteen_bits(dtype, tolerance):
+    """Against float32. Rounding changes a few tokens' experts, which the tolerance allows for."""
+    plan = Plan(sharding=2, length=65, autocast=dtype, scaler=dtype == "float16", device="gpu")
+    assert_trains_alike(run(train_rank, plan), train_alone(plan), tolerance)

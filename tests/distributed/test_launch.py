@@ -1,0 +1,96 @@
+"""The demo, the benchmark and the documented scripts under Paddle's launcher, on loopback."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import paddle
+import pytest
+from support import DEMO_TEXT
+from support.ranks import free_port
+
+pytestmark = pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="it would want four GPUs")
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT = 240
+ON_CPU = {
+    "POD_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+}
+
+
+@contextlib.contextmanager
+def launched(folder, script, *arguments, nodes=1, ranks=4):
+    """Yield each node's launcher. Whatever is left of them afterwards is ended."""
+    (folder / "script.py").write_text(script)
+    master, launchers = f"127.0.0.1:{free_port()}", []
+    try:
+        for node in range(nodes):
+            command = [sys.executable, "-m", "paddle.distributed.launch", "--master", master]
+            command += ["--nnodes", str(nodes), "--rank", str(node), "--log_dir", f"node{node}"]
+            command += ["--nproc_per_node", str(ranks // nodes), "script.py", *arguments]
+            how = {"cwd": folder, "env": os.environ | ON_CPU, "start_new_session": True}
+            launchers.append(subprocess.Popen(command, **how))
+        yield launchers
+    finally:
+        for launcher in launchers:
+            launcher.terminate()  # It ends its ranks first.
+            launcher.wait(60)
+
+
+def running(module):
+    announce = "import os, runpy\nprint('pid', os.getpid())"
+    return f"{announce}\nrunpy.run_module({module!r}, None, '__main__')"
+
+
+def log_of(folder, rank=0):
+    path = folder / "node0" / f"workerlog.{rank}"
+    return path.read_text(errors="replace") if path.exists() else ""
+
+
+def held_out_losses(report):
+    return [float(loss) for loss in re.findall(r"held-out (\d\.\d+)", report)]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_the_demo_trains_on_four_ranks(tmp_path, nodes):
+    (tmp_path / "text.txt").write_text(DEMO_TEXT, "utf-8")
+    arguments = ["demo", "--text", "text.txt", "--steps", "40"]
+    with launched(tmp_path, running("paddle_moe"), *arguments, nodes=nodes) as launchers:
+        assert [launcher.wait(TIMEOUT) for launcher in launchers] == [0] * nodes
+    assert re.search("on each of 4 rank.*Held-out loss .* beats", log_of(tmp_path), re.S)
+    assert not held_out_losses(log_of(tmp_path, 1))
+
+
+def test_killing_a_rank_ends_the_job_with_an_error(tmp_path):
+    with launched(tmp_path, running("paddle_moe"), "demo", "--steps", "100000") as (launcher,):
+        deadline = time.monotonic() + TIMEOUT
+        while "Loss in nats" not in log_of(tmp_path):
+            assert time.monotonic() < deadline
+            assert launcher.poll() is None
+            time.sleep(0.2)
+        time.sleep(2)
+        os.kill(int(re.search(r"pid (\d+)", log_of(tmp_path, 2))[1]), signal.SIGKILL)
+        assert launcher.wait(60) != 0
+
+
+def test_the_benchmark_counts_half_the_bytes_for_top_eight_on_four_ranks(tmp_path):
+    with launched(tmp_path, running("benchmarks"), "--shapes", "qwen3") as (launcher,):
+        assert launcher.wait(TIMEOUT) == 0
+    assert float(re.search(r"\| qwen3 \| 8 \|.* (\S+) \|", log_of(tmp_path))[1]) >= 2
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["fleet", "without fleet"])
+def test_the_documented_scripts(tmp_path, index):
+    page = (ROOT / "docs/distributed.md").read_text("utf-8")
+    script = re.findall(r"```python\n(.*?)```", page, re.S)[index]
+    with launched(tmp_path, script, ranks=2) as (launcher,):
+        assert launcher.wait(TIMEOUT) == 0

@@ -1,0 +1,338 @@
+"""One model, trained under any layout or in one process, for comparing the two."""
+
+import dataclasses
+import zlib
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.utils import mix_precision_utils, recompute
+from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
+
+from paddle_moe import MoE, RouterOptions, SharedExpertOptions, parallel, update_selection_bias
+from support import assert_close, to_float64
+from support.ranks import on_ranks
+
+WIDTH, EXPERTS, MICRO_BATCH = 16, 8, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    dp: int = 1
+    sharding: int = 1
+    mp: int = 1
+    pp: int = 1
+    ep: int | None = None  # The size of the expert group.
+    ep_degree: int = 1  # Paddle 3's own topology.
+    wrapper: str = "fleet"  # Or "DataParallel", or "none".
+    chunks: int = 1  # Of an interleaved pipeline.
+    micro_batches: int = 1
+    recompute: str = ""  # "reentrant" or "hooks"
+    sequence_parallel: bool = False
+    length: int = 5
+    blocks: int = 2
+    moe_blocks: int | None = None  # The first so many have an MoE layer; by default all.
+    router: tuple = ()  # Pairs of further options.
+    shared: bool = False
+    own_experts: bool = False
+    optimizer: str = "Momentum"
+    param_groups: bool = False
+    main_grad: bool = False
+    autocast: str = ""  # The type of the MoE layers' products.
+    scaler: bool = False
+    overflow_at: int | None = None
+    steps: range = range(5)
+    load: str | None = None
+    save: str | None = None
+    device: str = "cpu"
+
+    @property
+    def batches(self):
+        return self.dp * self.sharding
+
+    def alone(self):
+        """The same training, in one process."""
+        same = {"mp": 1, "pp": 1, "recompute": "", "sequence_parallel": False, "wrapper": "alone"}
+        return dataclasses.replace(self, **same)
+
+
+class Block(nn.Layer):
+    def __init__(self, plan, index, ep_group):
+        super().__init__()
+        self.plan, self.aux_loss = plan, 0
+        if plan.mp == 1:
+            self.column, self.row = nn.Linear(WIDTH, 24), nn.Linear(24, WIDTH, bias_attr=False)
+        else:
+            column, row = meta_parallel.ColumnParallelLinear, meta_parallel.RowParallelLinear
+            if plan.sequence_parallel:
+                column = sequence.ColumnSequenceParallelLinear
+                row = sequence.RowSequenceParallelLinear
+            self.column = column(WIDTH, 24, has_bias=True, gather_output=False)
+            self.row = row(24, WIDTH, has_bias=False, input_is_parallel=True)
+        self.moe = None
+        if plan.moe_blocks is None or index < plan.moe_blocks:
+            self.moe = MoE(
+                *(WIDTH, 8, EXPERTS, 2, "swiglu", True, ep_group),
+                router=RouterOptions(balance_loss=0.1, **dict(plan.router)),
+                experts=own_expert if plan.own_experts else None,
+                shared=SharedExpertOptions(8, gate=True) if plan.shared else None,
+            )
+
+    def forward(self, x):
+        if not self.plan.recompute:
+            return self.body(x)
+        # Paddle 2.6 can rewind only the generators of GPUs.
+        keeps_noise = self.plan.device == "gpu"
+        reentrant = self.plan.recompute == "reentrant"
+        return recompute(self.body, x, use_reentrant=reentrant, preserve_rng_state=keeps_noise)
+
+    def body(self, x):
+        hidden = sequence.ScatterOp.apply(x) if self.plan.sequence_parallel else x
+        hidden = hidden + self.row(paddle.tanh(self.column(hidden)))
+        if self.moe is not None and self.plan.wrapper == "alone":
+            y, self.aux_loss = self.moe(hidden, return_aux=True)
+            hidden = hidden + y
+        elif self.moe is not None:
+            with paddle.amp.auto_cast(
+                bool(self.plan.autocast), dtype=self.plan.autocast or "float16"
+            ):
+                y = self.moe(hidden)
+            hidden = hidden + y.astype("float32")
+        return sequence.GatherOp.apply(hidden) if self.plan.sequence_parallel else hidden
+
+
+def own_expert(expert_id):
+    width = 4 + expert_id
+    return nn.Sequential(nn.Linear(WIDTH, width), nn.Tanh(), nn.Linear(width, WIDTH))
+
+
+def mean_square(y, target):
+    return (y - target).square().mean()
+
+
+def build(plan, ep_group):
+    makers = [meta_parallel.LayerDesc(nn.Linear, WIDTH, WIDTH)]
+    makers += [meta_parallel.LayerDesc(Block, plan, i, ep_group) for i in range(plan.blocks)]
+    makers += [meta_parallel.LayerDesc(nn.Linear, WIDTH, WIDTH)]
+    if plan.pp == 1:
+        return nn.Sequential(*(maker.build_layer() for maker in makers))
+    topology = fleet.get_hybrid_communicate_group().topology()
+    return meta_parallel.PipelineLayer(
+        makers,
+        topology=topology,
+        seg_method="layer:Block",
+        loss_fn=mean_square,
+        num_virtual_pipeline_stages=plan.chunks,
+    )
+
+
+def parts_of(model, plan):
+    """Each tensor by its name in one process, with its whole shape and the index of this part."""
+    for name, tensor in model.state_dict().items():
+        layer = model
+        for step in name.split(".")[:-1]:
+            layer = layer._sub_layers[step]
+        if plan.chunks > 1 and plan.pp > 1:
+            first, place, name = name.split(".", 2)
+            name = f"{int(first) + int(place)}.{name}"
+        shape, index = list(tensor.shape), [slice(None)] * len(tensor.shape)
+        if hasattr(layer, "local_experts"):
+            shape[0] = layer.num_experts
+            index[0] = slice(layer.local_experts.start, layer.local_experts.stop)
+        elif getattr(tensor, "is_distributed", False):
+            axis, rank = 0 if ".row." in name else -1, layer.model_parallel_group.rank
+            index[axis] = slice(rank * shape[axis], (rank + 1) * shape[axis])
+            shape[axis] *= plan.mp
+        yield name, tensor, shape, tuple(index)
+
+
+def start_of(name, shape):
+    values = np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.2, shape)
+    return (values * ("selection_bias" not in name)).astype("float32")
+
+
+def batch_of(plan, step, data_rank):
+    shape = (2, plan.micro_batches * MICRO_BATCH, plan.length, WIDTH)
+    if plan.length % 2 == 0:  # Sequence parallelism cuts the first axis.
+        shape = (2, plan.micro_batches * plan.length, MICRO_BATCH, WIDTH)
+    x, target = np.random.default_rng([step, data_rank]).standard_normal(shape, "float32")
+    return paddle.to_tensor(x), paddle.to_tensor(target)
+
+
+def micro_batches_of(plan, step, data_rank):
+    return zip(*(t.split(plan.micro_batches) for t in batch_of(plan, step, data_rank)), strict=True)
+
+
+def new_optimizer(plan, model):
+    parameters = model.parameters()
+    if plan.param_groups:
+        by_rank = [[p for p in parameters if (p.ndim == 3) == stacked] for stacked in (0, 1)]
+        parameters = [{"params": by_rank[0]}, {"params": by_rank[1], "learning_rate": 0.5}]
+    rate = paddle.optimizer.lr.ExponentialDecay({"Momentum": 0.3}.get(plan.optimizer, 1e-3), 0.9)
+    optimizer = getattr(paddle.optimizer, plan.optimizer)(
+        rate,
+        parameters=parameters,
+        grad_clip=nn.ClipGradByGlobalNorm(0.5),
+    )
+    return optimizer, rate
+
+
+def new_scaler():
+    """It switches itself off on a CPU, and unless the last `auto_cast` was to float16."""
+    tracer = paddle.base.framework._dygraph_tracer()
+
+    class OnGpu:
+        _expected_place = type("Place", (), {"is_gpu_place": lambda _: True})()
+
+    paddle.amp.grad_scaler._dygraph_tracer = OnGpu
+    try:
+        scaler = paddle.amp.GradScaler(True, 256.0, incr_every_n_steps=2, decr_every_n_nan_or_inf=1)
+    finally:
+        paddle.amp.grad_scaler._dygraph_tracer = lambda: tracer
+    paddle.amp.grad_scaler.amp_global_state = lambda: type("State", (), {"amp_dtype": "float16"})
+    # It prints its scale through `float`, which NumPy 2.4 refuses for an array of one.
+    paddle.amp.grad_scaler.float = lambda value: np.asarray(value).item()
+    assert scaler.is_enable()
+    return scaler
+
+
+def start_model(plan, ep_group=None):
+    model = build(plan, ep_group)
+    for name, tensor, shape, index in parts_of(model, plan):
+        values = paddle.to_tensor(np.ascontiguousarray(start_of(name, shape)[index]))
+        with paddle.no_grad():
+            tensor.copy_(values, True)
+    return model
+
+
+def outcome(model, plan, losses):
+    parts = [(name, to_float64(t), index) for name, t, _, index in parts_of(model, plan)]
+    return {"losses": losses, "parts": parts}
+
+
+def train_alone(plan):
+    """The reference: plain Paddle, with the balance loss added by hand and no loss scale."""
+    paddle.set_device(plan.device)
+    plan = plan.alone()
+    model = start_model(plan)
+    optimizer, rate = new_optimizer(plan, model)
+    if plan.load:
+        parallel.load_checkpoint(plan.load, model, optimizer)
+    losses = []
+    for step in plan.steps:
+        losses.append([0] * plan.batches)
+        for data_rank in range(plan.batches):
+            for x, target in micro_batches_of(plan, step, data_rank):
+                loss = mean_square(model(x), target)
+                aux_loss = sum(getattr(layer, "aux_loss", 0) for layer in model)
+                ((loss + aux_loss) / (plan.batches * plan.micro_batches)).backward()
+                losses[-1][data_rank] += loss.item() / plan.micro_batches
+        if step != plan.overflow_at:
+            optimizer.step()
+        optimizer.clear_grad()
+        update_selection_bias(model)
+        rate.step()
+    if plan.save:
+        parallel.save_checkpoint(plan.save, model, optimizer)
+    return outcome(model, plan, losses)
+
+
+def start_fleet(plan):
+    strategy = fleet.DistributedStrategy()
+    configs = {f"{axis}_degree": getattr(plan, axis) for axis in ("dp", "sharding", "mp", "pp")}
+    if plan.ep_degree > 1:
+        configs["order"] = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
+        configs["ep_degree"] = plan.ep_degree
+        configs["moe_sharding_degree"] = plan.sharding * plan.mp // plan.ep_degree
+    strategy.hybrid_configs = configs
+    rows = batch_of(plan, 0, 0)[0].shape[0] // plan.micro_batches
+    strategy.pipeline_configs = {"accumulate_steps": plan.micro_batches, "micro_batch_size": rows}
+    fleet.init(is_collective=True, strategy=strategy)
+    return fleet.get_hybrid_communicate_group()
+
+
+def train_rank(plan):
+    if plan.wrapper == "fleet":
+        hybrid = start_fleet(plan)
+        data_rank = hybrid.get_data_parallel_rank() * plan.sharding
+        data_rank += hybrid.get_sharding_parallel_rank()
+    else:
+        dist.init_parallel_env()
+        data_rank = dist.get_rank()
+    own_topology = plan.ep_degree > 1
+    ep_group = (
+        hybrid.get_expert_parallel_group() if own_topology else parallel.expert_group(plan.ep)
+    )
+    model = bare = start_model(plan, ep_group)
+    optimizer, rate = new_optimizer(plan, model)
+    scaler = new_scaler() if plan.scaler else None
+    if plan.main_grad:
+        mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
+        optimizer = mix_precision_utils.MixPrecisionOptimizer(optimizer)
+    if plan.wrapper == "fleet":
+        model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+        scaler = scaler and fleet.distributed_scaler(scaler)
+    elif plan.wrapper == "DataParallel":
+        model = paddle.DataParallel(model)
+    optimizer = parallel.prepare(
+        model,
+        optimizer,
+        scaler=scaler,
+        accumulate_steps=plan.micro_batches if plan.pp == 1 else None,
+        sequence_parallel=plan.sequence_parallel,
+    )
+    if plan.load:
+        parallel.load_checkpoint(plan.load, model, optimizer, scaler=scaler)
+
+    losses = []
+    for step in plan.steps:
+        overflows = step == plan.overflow_at and dist.get_rank() == dist.get_world_size() - 1
+        weight = next((p for p in bare.parameters() if p.ndim == 3), None)
+        hook = weight.register_hook(lambda grad: grad * np.inf) if overflows else None
+        if plan.pp > 1:
+            loss = model.train_batch(list(batch_of(plan, step, data_rank)), optimizer, None, scaler)
+            losses.append(loss.item())
+        else:
+            losses.append(take_step(plan, model, optimizer, scaler, step, data_rank))
+        if hook:
+            hook.remove()
+        rate.step()
+    if plan.save:
+        parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler)
+    scale = scaler and scaler._scale.item()
+    return outcome(bare, plan, losses) | {"data_rank": data_rank, "scale": scale}
+
+
+def take_step(plan, model, optimizer, scaler, step, data_rank):
+    total = 0
+    for x, target in micro_batches_of(plan, step, data_rank):
+        loss = mean_square(model(x), target) / plan.micro_batches
+        (scaler.scale(loss) if scaler else loss).backward()
+        total += loss.item()
+    if scaler:
+        scaler.step(optimizer)
+        scaler.update()
+    else:
+        optimizer.step()
+    optimizer.clear_grad()
+    return total
+
+
+def run(function, plan, *args):
+    """Only fleet and subgroups get the shim."""
+    size = plan.batches * plan.mp * plan.pp
+    shim = plan.wrapper == "fleet" or plan.ep is not None
+    return on_ranks(size, function, plan, *args, device=plan.device, shim=shim)
+
+
+def assert_trains_alike(outcomes, expected, tolerance=1e-5, compares_weights=True):
+    weights = {name: values for name, values, _ in expected["parts"]}
+    for got in outcomes:
+        losses = np.array(expected["losses"])[-len(got["losses"]) :, got["data_rank"]]
+        np.testing.assert_allclose(got["losses"], losses, rtol=tolerance)
+        for name, values, index in got["parts"] if compares_weights else []:
+            assert_close(values, weights[name][index], tolerance, name)
+    assert {name for got in outcomes for name, _, _ in got["parts"]} == weights.keys()
