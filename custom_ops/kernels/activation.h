@@ -18,7 +18,7 @@ struct Activation {
 };
 
 template <typename Real>
-struct Point {
+struct ValueAndSlope {
   Real value;
   Real slope;
 };
@@ -57,14 +57,14 @@ MOE_HOST_DEVICE float CoarseTanh(float x) {
 // multiplies.
 struct PlainUp {
   template <typename Real>
-  MOE_HOST_DEVICE static Point<Real> Up(Real x) {
+  MOE_HOST_DEVICE static ValueAndSlope<Real> Up(Real x) {
     return {x, 1};
   }
 };
 
 struct Silu : PlainUp {
   template <typename Real>
-  MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
+  MOE_HOST_DEVICE ValueAndSlope<Real> operator()(Real x) const {
     const Real sigmoid = Reciprocal(1 + Exp(-x));
     const Real value = x * sigmoid;
     return {value, sigmoid + value * (1 - sigmoid)};
@@ -73,7 +73,7 @@ struct Silu : PlainUp {
 
 struct Gelu : PlainUp {
   template <typename Real>
-  MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
+  MOE_HOST_DEVICE ValueAndSlope<Real> operator()(Real x) const {
     constexpr Real kInverseSqrt2 = 0.70710678118654752, kInverseSqrt2Pi = 0.39894228040143268;
     const Real bell = Exp(Real{-0.5} * x * x);
     Real cdf;
@@ -95,7 +95,7 @@ struct Gelu : PlainUp {
 // For 16-bit results, with one special-function instruction: a curve fitted to within 3.1e-5 of the
 // normal distribution, which is an eighth of float16's rounding, and that curve's own slope.
 struct CoarseGelu : PlainUp {
-  MOE_HOST_DEVICE Point<float> operator()(float x) const {
+  MOE_HOST_DEVICE ValueAndSlope<float> operator()(float x) const {
     constexpr float kFirst = 0.7976276f, kThird = 0.036925545f, kFifth = -0.00034117454f;
     const float square = fminf(x * x, 36);
     const float cdf = 0.5f + 0.5f * CoarseTanh(x * (kFirst + square * (kThird + square * kFifth)));
@@ -107,7 +107,7 @@ struct CoarseGelu : PlainUp {
 
 struct Relu : PlainUp {
   template <typename Real>
-  MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
+  MOE_HOST_DEVICE ValueAndSlope<Real> operator()(Real x) const {
     const Real slope = x > 0;
     return {x * slope, slope};  // A product, unlike max, lets NaN and -inf through.
   }
@@ -118,14 +118,14 @@ struct ClampedSilu {
   static constexpr double kSteepness = 1.702, kLimit = 7;
 
   template <typename Real>
-  MOE_HOST_DEVICE Point<Real> operator()(Real x) const {
+  MOE_HOST_DEVICE ValueAndSlope<Real> operator()(Real x) const {
     const bool clamped = x > Real{kLimit};
-    const Point<Real> point = Silu{}(Real{kSteepness} * (clamped ? Real{kLimit} : x));
+    const ValueAndSlope<Real> point = Silu{}(Real{kSteepness} * (clamped ? Real{kLimit} : x));
     return {point.value * Real{1 / kSteepness}, clamped ? 0 : point.slope};
   }
 
   template <typename Real>
-  MOE_HOST_DEVICE static Point<Real> Up(Real x) {
+  MOE_HOST_DEVICE static ValueAndSlope<Real> Up(Real x) {
     const bool clamped = std::abs(x) > Real{kLimit};
     return {1 + (clamped ? std::copysign(Real{kLimit}, x) : x), Real(!clamped)};
   }

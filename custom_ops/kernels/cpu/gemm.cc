@@ -85,7 +85,7 @@ void BackpropRow(const BackpropActivation& task, Function function, int32_t row,
     for (int32_t j = first; j < std::min(n, first + kScorePartWidth); ++j) {
       const auto [value, slope] = function(pre[j]);
       const auto [up, up_slope] =
-          task.activation.gated ? function.Up(pre[n + j]) : Point<Real>{1, 1};
+          task.activation.gated ? function.Up(pre[n + j]) : ValueAndSlope<Real>{1, 1};
       part += grads[j] * value * up;
       scored[j] = score * value * up;
       pre_grads[j] = score * grads[j] * up * slope;

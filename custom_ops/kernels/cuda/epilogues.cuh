@@ -192,8 +192,9 @@ struct BackpropEpilogue {
       Floats gate_values, up_values, scored_values;
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
-        const Point<float> point = function(gate.at[i]);
-        const Point<float> factor = kGated ? function.Up(up.at[i]) : Point<float>{1, 1};
+        const ValueAndSlope<float> point = function(gate.at[i]);
+        const ValueAndSlope<float> factor =
+            kGated ? function.Up(up.at[i]) : ValueAndSlope<float>{1, 1};
         const float activated = point.value * factor.value;
         const float grad = inputs.score * grads.at[i];
         score_grad += grads.at[i] * activated;

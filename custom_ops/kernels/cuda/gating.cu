@@ -104,7 +104,7 @@ __device__ int64_t TokenIndex() { return ThreadIndex() / kWarpSize; }
 
 template <typename T>
 __global__ void Choose(const __grid_constant__ ChooseExperts task) {
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   if (ThreadIndex() == 0) *static_cast<float*>(task.loss) = 0;
   if (task.counts) {
     const int64_t threads = int64_t{gridDim.x} * blockDim.x;
@@ -116,6 +116,7 @@ __global__ void Choose(const __grid_constant__ ChooseExperts task) {
 // One block counts one window of experts in one chunk of one run. Only whole numbers are added, so
 // their order does not matter.
 constexpr int kCountThreads = 256, kChunkSlots = 8 * kCountThreads, kWindowSize = 4096;
+static_assert(kChunkSlots % kCountThreads == 0);
 
 __global__ void __launch_bounds__(kCountThreads)
     CountChoices(RouterStatistics task, int run_chunks) {
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(kCountThreads)
   const int first = blockIdx.y * kWindowSize, size = min(kWindowSize, gating.num_experts - first);
   for (int e = threadIdx.x; e < size; e += kCountThreads) counts[e] = 0;
   __syncthreads();
-  AwaitEarlierKernelsForBoth();
+  PdlWaitThenTrigger();
 
   const int64_t run = blockIdx.x / run_chunks, run_slots = gating.run_length * gating.top_k;
 #pragma unroll
@@ -142,6 +143,7 @@ __global__ void __launch_bounds__(kCountThreads)
 }
 
 constexpr int kSumWarps = 32, kSumThreads = kSumWarps * kWarpSize;
+static_assert(kSumWarps == kWarpSize, "each lane reads one warp's sum");
 
 // The sum of one value from each of the block's warps, in every lane of the first.
 template <typename Value>
@@ -157,11 +159,11 @@ __device__ Value SumOverWarps(Value value) {
 // real tokens counts the finished blocks.
 __global__ void __launch_bounds__(kSumThreads)
     SumTokenTerms(const __grid_constant__ RouterStatistics task, Token::Terms* block_terms) {
-  if (task.gating.balance_weight != 0) AwaitEarlierKernels();  // Nothing else needs the counts.
+  if (task.gating.balance_weight != 0) PdlTriggerThenWait();  // Nothing else needs the counts.
   Token::Terms terms;
   if (TokenIndex() < task.gating.num_tokens) terms = Token(task.gating, TokenIndex()).TermsOf(task);
   terms = {SumOverWarps(terms.real), SumOverWarps(terms.loss), SumOverWarps(terms.entropy)};
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   bool is_last = false;
   if (threadIdx.x == 0) {
     block_terms[blockIdx.x] = terms;
@@ -183,7 +185,7 @@ __global__ void __launch_bounds__(kSumThreads)
 
 template <typename T>
 __global__ void Backprop(const __grid_constant__ LogitGradient task) {
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   if (TokenIndex() < task.gating.num_tokens) Token(task.gating, TokenIndex()).Backprop<T>(task);
 }
 

@@ -9,7 +9,7 @@ using namespace cuda;
 
 bool UsesWgmma(int device, DType dtype, std::initializer_list<int32_t> widths) {
 #ifdef PADDLE_MOE_WITH_SM90
-  // The copy engine moves rows in units of 16 bytes.
+  // TMA moves rows in units of 16 bytes.
   return (dtype == DType::kFloat16 || dtype == DType::kBfloat16) &&
          std::all_of(widths.begin(), widths.end(), [](int32_t w) { return w % kPackSize == 0; }) &&
          Attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
@@ -37,7 +37,7 @@ void Dispatch(const Task& task, std::initializer_list<int32_t> widths, const Gpu
 
 template <typename T>
 __global__ void SumSplits(const float* splits, int num_splits, int64_t size, T* output) {
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   const int64_t i = ThreadIndex();
   if (i >= size) return;
   float sum = 0;

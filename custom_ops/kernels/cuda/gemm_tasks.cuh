@@ -1,6 +1,6 @@
-// Each GEMM task as a product and an epilogue. A family of kernels (portable, or Hopper) provides
-//   Multiply<T, kGathers, kTransposed>(groups, input, weights, epilogue, gpu)   ragged rows
-//   Sum<T, kTransposed>(task, epilogue, gpu)                                    ragged reduction
+// Each GEMM task as a product and an epilogue. A back end (portable, or Hopper) provides
+//   VarlenM<T, kGathers, kTransposed>(groups, input, weights, epilogue, gpu)   ragged rows
+//   VarlenK<T, kTransposed>(task, epilogue, gpu)                               ragged reduction
 // and gets every task from them. `kGathers` says that the input may have an index.
 #pragma once
 
@@ -12,11 +12,11 @@ namespace paddle_moe::cuda {
 // A weight gradient in float32, untransposed.
 struct WideWeightGradient : WeightGradient {};
 
-template <typename Family, typename T>
+template <typename Backend, typename T>
 struct GemmTasks {
   static void Run(const Project& task, const Gpu& gpu) {
     const auto run = [&](auto transposed, const auto& epilogue) {
-      Family::template Multiply<T, false, decltype(transposed)::value>(task.groups, task.input,
+      Backend::template VarlenM<T, false, decltype(transposed)::value>(task.groups, task.input,
                                                                        task.weights, epilogue, gpu);
     };
     const int32_t width = task.weights.width;
@@ -33,7 +33,7 @@ struct GemmTasks {
 
   static void Run(const ProjectAndActivate& task, const Gpu& gpu) {
     const auto run = [&](const auto& epilogue) {
-      Family::template Multiply<T, true, false>(task.groups, task.input, task.weights, epilogue,
+      Backend::template VarlenM<T, true, false>(task.groups, task.input, task.weights, epilogue,
                                                 gpu);
     };
     task.activation.gated ? run(ActivateEpilogue<T, true>(task))
@@ -42,7 +42,7 @@ struct GemmTasks {
 
   static void Run(const BackpropActivation& task, const Gpu& gpu) {
     const auto run = [&](const auto& epilogue) {
-      Family::template Multiply<T, true, true>(task.groups, task.output_grads, task.weights,
+      Backend::template VarlenM<T, true, true>(task.groups, task.output_grads, task.weights,
                                                epilogue, gpu);
     };
     task.activation.gated ? run(BackpropEpilogue<T, true>(task))
@@ -51,22 +51,23 @@ struct GemmTasks {
 
   static void Run(const WeightGradient& task, const Gpu& gpu) {
     if (task.adds) {
-      task.transposed ? Sum<true, AddEpilogue>(task, gpu) : Sum<false, AddEpilogue>(task, gpu);
+      task.transposed ? VarlenK<true, AddEpilogue>(task, gpu)
+                      : VarlenK<false, AddEpilogue>(task, gpu);
     } else {
       using Store = StoreEpilogue<T>;
-      task.transposed ? Sum<true, Store>(task, gpu) : Sum<false, Store>(task, gpu);
+      task.transposed ? VarlenK<true, Store>(task, gpu) : VarlenK<false, Store>(task, gpu);
     }
   }
 
   static void Run(const WideWeightGradient& task, const Gpu& gpu) {
-    Sum<false, StoreEpilogue<float>>(task, gpu);
+    VarlenK<false, StoreEpilogue<float>>(task, gpu);
   }
 
  private:
   template <bool kTransposed, typename Epilogue>
-  static void Sum(const WeightGradient& task, const Gpu& gpu) {
+  static void VarlenK(const WeightGradient& task, const Gpu& gpu) {
     const Epilogue epilogue{{task.output, kTransposed ? task.tokens.width : task.rows.width}};
-    Family::template Sum<T, kTransposed>(task, epilogue, gpu);
+    Backend::template VarlenK<T, kTransposed>(task, epilogue, gpu);
   }
 };
 

@@ -42,17 +42,18 @@ struct Grid {
   int cluster_size = 1;
 };
 
-// From Hopper on, a kernel starts while the one before it still runs, which hides the launch.
-// So every kernel must call this before it touches global memory.
-__device__ __forceinline__ void AwaitEarlierKernels() {
+// From Hopper on, kernels use programmatic dependent launch (PDL): each starts while the one before
+// it still runs. This lets the next kernel start, then waits until the earlier ones have finished.
+// Every kernel must call it before it touches global memory.
+__device__ __forceinline__ void PdlTriggerThenWait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// The same, but the next kernel starts only when this one alone still runs. That one may then read
-// what earlier kernels wrote before it waits.
-__device__ __forceinline__ void AwaitEarlierKernelsForBoth() {
+// The other order. The next kernel starts only after all the earlier ones have finished, so it may
+// read their results before its own wait.
+__device__ __forceinline__ void PdlWaitThenTrigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -77,8 +78,8 @@ void Launch(void (*kernel)(Parameters...), Grid grid, const Gpu& gpu, const Argu
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(gpu.stream);
   config.attrs = attributes;
-  const bool starts_early = Attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
-  config.numAttrs = grid.cluster_size > 1 ? 2 : starts_early;
+  const bool uses_pdl = Attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+  config.numAttrs = grid.cluster_size > 1 ? 2 : uses_pdl;
   Check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
@@ -94,7 +95,7 @@ __device__ __forceinline__ int64_t ThreadIndex() {
 
 template <typename Task>
 __global__ void ForEachItem(Task task) {
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   if (ThreadIndex() < task.size) task(ThreadIndex());
 }
 
@@ -109,6 +110,7 @@ __device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 // The sum over each run of `kLanes` lanes, in every one of them. The whole warp must call it.
 template <int kLanes = kWarpSize, typename Value>
 __device__ __forceinline__ Value LaneSum(Value value) {
+  static_assert(kWarpSize % kLanes == 0);
 #pragma unroll
   for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;

@@ -12,6 +12,7 @@ constexpr int kPackSize = 8;
 template <typename T>
 struct Pack {
   static constexpr int kNumVectors = kPackSize * sizeof(T) / sizeof(uint4);
+  static_assert(kPackSize * sizeof(T) % sizeof(uint4) == 0, "a pack is whole 16-byte vectors");
   uint4 vectors[kNumVectors];
 
   __device__ T* elements() { return reinterpret_cast<T*>(vectors); }

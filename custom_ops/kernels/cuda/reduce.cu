@@ -20,7 +20,7 @@ __global__ void SumSlots(Combine task) {
   const int packs = CeilDiv(task.width, kPackSize);
   const int64_t token = ThreadIndex() / packs;
   const int column = ThreadIndex() % packs * kPackSize;
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   if (token >= task.num_tokens) return;
   const T* rows = static_cast<const T*>(task.rows) + column;
   const float* all_scores = static_cast<const float*>(task.scores);
@@ -50,11 +50,12 @@ __global__ void SumSlots(Combine task) {
 constexpr int kStripePacks = 32, kRowLanes = 8;
 constexpr int kStripeThreads = kStripePacks * kRowLanes;
 constexpr int kStripeWidth = kStripePacks * kPackSize;
+static_assert(kStripeWidth <= kStripeThreads, "one thread finishes each column");
 
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kStripeThreads) SumGroups(BiasGradient task) {
   __shared__ Floats sums[kRowLanes][kStripePacks];
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   // The last groups first: their rows were written last, and may still be in L2.
   const int width = task.rows.width, stripes = CeilDiv(width, kStripeWidth);
   const int group = task.groups.count - 1 - blockIdx.x / stripes;
@@ -92,7 +93,7 @@ __global__ void __launch_bounds__(kStripeThreads) SumGroups(BiasGradient task) {
 // `kLanes` threads make one slot's gradient.
 template <typename T, int kLanes, bool kAligned>
 __global__ void SumScoreParts(ScoreGradient task) {
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   const int64_t slot = ThreadIndex() / kLanes;
   if (slot >= task.slots.size) return;
   const int lane = threadIdx.x % kLanes, width = task.output_grads.width;

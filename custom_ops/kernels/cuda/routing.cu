@@ -14,6 +14,8 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWindowBits = 10, kWindowSize = 1 << kWindowBits;
 constexpr int kFewBits = 8;  // Each bit costs a vote, and few layers need more than these.
 constexpr int kShortChunk = 2, kLongChunk = 16;  // Slots for each thread.
+static_assert(kFewBits <= kWindowBits);
+static_assert(kWindowSize % kThreads == 0, "a pass over the experts stays within one window");
 
 // What a block cannot know from its own chunk. Null where one block sees everything.
 struct Counts {
@@ -56,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) CountChunks(Slots slots, int32_t* ta
   __shared__ int32_t counts[kWindowSize];
   const Window window(slots);
   for (int e = threadIdx.x; e < window.size; e += kThreads) counts[e] = 0;
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   int32_t keys[kItems];
   LoadKeys(slots, window, keys);
   __syncthreads();
@@ -75,7 +77,7 @@ using BlockScan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 // One block turns one expert's row of the table into its exclusive prefix sum.
 __global__ void __launch_bounds__(kThreads) SumChunks(int32_t* table, int chunks, Integers totals) {
   __shared__ BlockScan::TempStorage storage;
-  AwaitEarlierKernelsForBoth();
+  PdlWaitThenTrigger();
   int32_t* row = table + int64_t{blockIdx.x} * chunks;
   int32_t total = 0;
   for (int first = 0; first < chunks; first += kThreads) {
@@ -200,13 +202,13 @@ __global__ void __launch_bounds__(kThreads, 4) RankChunks(Task task, Counts coun
   const Window window(task.slots);
   for (int e = Lane(); e < window.size; e += kWarpSize) warp_counters[e] = 0;
   __syncwarp();
-  if (!counts.totals) AwaitEarlierKernels();  // Otherwise SumChunks has, and is still at work.
+  if (!counts.totals) PdlTriggerThenWait();  // Otherwise SumChunks has waited for the ids.
 
   int32_t keys[kItems], ranks[kItems];
   LoadKeys(task.slots, window, keys);
   window.size <= 1 << kFewBits ? RankInWarp<kFewBits>(keys, window, warp_counters, ranks)
                                : RankInWarp<kWindowBits>(keys, window, warp_counters, ranks);
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   __syncthreads();
   StartWarps(counters, window, counts, OffsetsOf(task), totals);
   __syncthreads();

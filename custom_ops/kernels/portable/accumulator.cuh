@@ -1,19 +1,13 @@
 // A block's 128 x 128 product: each of four warps owns a 64 x 64 quarter, in four strips of 16
-// rows.
-// `Add<kStrips>` leaves out the later strips, for a tile with few rows.
+// rows. `Add<kStrips>` leaves out the later strips, for a tile with few rows.
 #pragma once
 
 #include "kernels/portable/mma.cuh"
 
 namespace paddle_moe::portable {
 
-constexpr int kQuarter = 64;
-constexpr int kStripRows = 16;
-constexpr int kNumStrips = kQuarter / kStripRows;
-constexpr int kStripStride = kTileSize + 4;
-
-__device__ __forceinline__ int QuarterRow() { return threadIdx.x / kWarpSize / 2 * kQuarter; }
-__device__ __forceinline__ int QuarterColumn() { return threadIdx.x / kWarpSize % 2 * kQuarter; }
+__device__ __forceinline__ int WarpTileRow() { return threadIdx.x / kWarpSize / 2 * kWarpTile; }
+__device__ __forceinline__ int WarpTileColumn() { return threadIdx.x / kWarpSize % 2 * kWarpTile; }
 
 template <typename T, typename Left, typename Right>
 class TensorCoreAccumulator {
@@ -21,12 +15,13 @@ class TensorCoreAccumulator {
   template <int kStrips>
   __device__ __forceinline__ void Add(const Left& left, const Right& right) {
 #pragma unroll
-    for (int depth = 0; depth < kTileDepth<T>; depth += kMmaDepth<T>) {
+    for (int depth = 0; depth < kTileK<T>; depth += kMmaK<T>) {
       uint4 a[kNumStrips], b[kNumStrips];
 #pragma unroll
       for (int i = 0; i < kNumStrips; ++i) {
-        if (i < kStrips) a[i] = LoadBlock<Side::kLeft>(left, QuarterRow() + i * kStripRows, depth);
-        b[i] = LoadBlock<Side::kRight>(right, QuarterColumn() + i * kStripRows, depth);
+        if (i < kStrips)
+          a[i] = LoadFragment<Side::kLeft>(left, WarpTileRow() + i * kStripRows, depth);
+        b[i] = LoadFragment<Side::kRight>(right, WarpTileColumn() + i * kStripRows, depth);
       }
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) {
@@ -42,7 +37,7 @@ class TensorCoreAccumulator {
   __device__ __forceinline__ void StoreStrip(int strip, float* to) const {
     to += Lane() / 4 * kStripStride + Lane() % 4 * 2;
 #pragma unroll
-    for (int j = 0; j < kQuarter / 8; ++j) {
+    for (int j = 0; j < kWarpTile / 8; ++j) {
       const float4 sums = sums_[strip][j];
       *reinterpret_cast<float2*>(to + 8 * j) = {sums.x, sums.y};
       *reinterpret_cast<float2*>(to + 8 * j + 8 * kStripStride) = {sums.z, sums.w};
@@ -50,7 +45,7 @@ class TensorCoreAccumulator {
   }
 
  private:
-  float4 sums_[kNumStrips][kQuarter / 8] = {};
+  float4 sums_[kNumStrips][kWarpTile / 8] = {};
 };
 
 // Plain float32 arithmetic.
@@ -60,14 +55,14 @@ class ScalarAccumulator {
   template <int kStrips>
   __device__ __forceinline__ void Add(const Left& left, const Right& right) {
 #pragma unroll 4
-    for (int depth = 0; depth < kTileDepth<T>; ++depth) {
+    for (int depth = 0; depth < kTileK<T>; ++depth) {
       float b[kColumns];
 #pragma unroll
       for (int j = 0; j < kColumns; ++j)
-        b[j] = float(*right.At(QuarterColumn() + Column(j), depth));
+        b[j] = float(*right.At(WarpTileColumn() + Column(j), depth));
 #pragma unroll
       for (int i = 0; i < kStrips * kRowsPerStrip; ++i) {
-        const float a = float(*left.At(QuarterRow() + Row(i), depth));
+        const float a = float(*left.At(WarpTileRow() + Row(i), depth));
 #pragma unroll
         for (int j = 0; j < kColumns; ++j) sums_[i][j] += a * b[j];
       }
@@ -86,13 +81,13 @@ class ScalarAccumulator {
 
  private:
   static constexpr int kRowLanes = 4, kColumnLanes = kWarpSize / kRowLanes;
-  static constexpr int kRows = kQuarter / kRowLanes, kColumns = kQuarter / kColumnLanes;
+  static constexpr int kRows = kWarpTile / kRowLanes, kColumns = kWarpTile / kColumnLanes;
   static constexpr int kRowsPerStrip = kRows / kNumStrips;
 
   // A lane takes runs of four where those are neighbours in memory, for wider loads.
   template <typename Operand, int kLanes>
   __device__ static int Spread(int lane, int i) {
-    return Operand::kIsDeep ? i * kLanes + lane : (i / 4 * kLanes + lane) * 4 + i % 4;
+    return Operand::kIsKMajor ? i * kLanes + lane : (i / 4 * kLanes + lane) * 4 + i % 4;
   }
   __device__ static int Row(int i) { return Spread<Left, kRowLanes>(Lane() / kColumnLanes, i); }
   __device__ static int Column(int j) {

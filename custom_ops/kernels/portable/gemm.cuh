@@ -7,8 +7,6 @@
 
 namespace paddle_moe::portable {
 
-static_assert(kTileSize == kStripeColumns);
-
 template <typename Left, typename Right>
 union Shared {
   struct {
@@ -25,7 +23,7 @@ int SharedBytes() {
 }
 
 // Where a tile goes, and how much of it counts.
-struct Placement {
+struct OutputTile {
   int32_t group;
   int32_t row;
   int32_t rows;
@@ -35,7 +33,7 @@ struct Placement {
 
 template <typename Sums, typename Epilogue>
 __device__ __forceinline__ void Drain(const Sums& sums, float (*strips)[kStripStride],
-                                      Placement tile, const Epilogue& epilogue) {
+                                      OutputTile tile, const Epilogue& epilogue) {
   constexpr int kPartWidth = kTileSize / Epilogue::kParts;
   constexpr int kLanesPerRow = kPartWidth / kPackSize;
   constexpr int kPasses = 2 * kStripRows * kLanesPerRow / kThreads;
@@ -45,7 +43,7 @@ __device__ __forceinline__ void Drain(const Sums& sums, float (*strips)[kStripSt
 #pragma unroll 1
   for (int strip = 0; strip < kNumStrips && strip * kStripRows < tile.rows; ++strip) {
     const auto site = [&](int pass) {
-      const int row = strip_row(pass) / kStripRows * kQuarter + strip * kStripRows +
+      const int row = strip_row(pass) / kStripRows * kWarpTile + strip * kStripRows +
                       strip_row(pass) % kStripRows;
       const int count = row < tile.rows ? tile.columns - column : 0;
       return Site<false>{{count}, tile.group, tile.row + row, tile.column + column};
@@ -55,7 +53,7 @@ __device__ __forceinline__ void Drain(const Sums& sums, float (*strips)[kStripSt
     for (int pass = 0; pass < kPasses; ++pass) inputs[pass] = epilogue.Fetch(site(pass));
 
     __syncthreads();
-    float* mine = &strips[QuarterRow() / kQuarter * kStripRows][QuarterColumn()];
+    float* mine = &strips[WarpTileRow() / kWarpTile * kStripRows][WarpTileColumn()];
 #pragma unroll
     for (int s = 0; s < kNumStrips; ++s) {  // Registers can only be named by constants.
       if (s == strip) sums.StoreStrip(s, mine);
@@ -78,28 +76,28 @@ __device__ __forceinline__ void Drain(const Sums& sums, float (*strips)[kStripSt
 
 // `load(left, right, depth)` starts to fill the tiles of one step; it is called in order.
 template <typename T, typename Left, typename Right, typename Load, typename Epilogue>
-__device__ __forceinline__ void MultiplyTile(int32_t depth, Load load, Placement tile,
+__device__ __forceinline__ void MultiplyTile(int32_t depth, Load load, OutputTile tile,
                                              const Epilogue& epilogue) {
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared<Left, Right>*>(memory);
-  const int steps = CeilDiv(depth, kTileDepth<T>);
+  const int steps = CeilDiv(depth, kTileK<T>);
   Accumulator<T, Left, Right> sums;
   int filling = 0;
 #pragma unroll 1
   for (int step = 1 - kStages; step < steps; ++step) {
-    AwaitCopies<kStages - 2>();
+    CpAsyncWait<kStages - 2>();
     __syncthreads();
     const int oldest = filling + 1 == kStages ? 0 : filling + 1;
     const auto& [left, right] = shared.stages[oldest];
-    if (const int rows = step < 0 ? 0 : tile.rows - QuarterRow(); rows > kStripRows) {
+    if (const int rows = step < 0 ? 0 : tile.rows - WarpTileRow(); rows > kStripRows) {
       sums.template Add<kNumStrips>(left, right);
     } else if (rows > 0) {
       sums.template Add<1>(left, right);
     }
     if (const int ahead = step + kStages - 1; ahead < steps) {
-      load(shared.stages[filling].left, shared.stages[filling].right, ahead * kTileDepth<T>);
+      load(shared.stages[filling].left, shared.stages[filling].right, ahead * kTileK<T>);
     }
-    CommitCopies();
+    CpAsyncCommit();
     filling = oldest;
   }
   Drain(sums, shared.strips, tile, epilogue);
@@ -121,21 +119,17 @@ __device__ __forceinline__ int FirstRowTile(const Groups& groups, int group) {
   return groups.Begin(group) / kTileSize + group;
 }
 
-// Blocks go down this many row tiles before the next column, so that those running together find
-// both operands in L2.
-constexpr int kBand = 8;
-
 template <typename T, bool kTransposed, typename Epilogue>
 __global__ void __launch_bounds__(kThreads, 2)
-    MultiplyRows(Groups groups, Rows input, Weights weights, Epilogue epilogue) {
-  using Left = Tile<T, true>;
-  using Right = Tile<T, kTransposed>;
+    VarlenMGemm(Groups groups, Rows input, Weights weights, Epilogue epilogue) {
+  using Left = OperandTile<T, true>;
+  using Right = OperandTile<T, kTransposed>;
   constexpr int kPartWidth = kTileSize / Epilogue::kParts;
   const int width = weights.width / Epilogue::kParts, depth = input.width;
   const int column_tiles = CeilDiv(width, kPartWidth);
   const int row_tile = blockIdx.x / (kBand * column_tiles) * kBand + blockIdx.x % kBand;
   const int column = blockIdx.x / kBand % column_tiles * kPartWidth;
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
 
   int group = 0;
   for (int end = groups.count; end - group > 1;) {
@@ -164,15 +158,15 @@ __global__ void __launch_bounds__(kThreads, 2)
                  width % Right::kVector == 0);
     }
   };
-  const Placement tile{group, static_cast<int32_t>(row), static_cast<int32_t>(end - row), column,
-                       width - column};
+  const OutputTile tile{group, static_cast<int32_t>(row), static_cast<int32_t>(end - row), column,
+                        width - column};
   MultiplyTile<T, Left, Right>(depth, load, tile, epilogue);
 }
 
 template <typename T, typename Epilogue>
 __global__ void __launch_bounds__(kThreads, 2)
-    SumOuterProducts(Groups groups, Rows left_rows, Rows right_rows, Epilogue epilogue) {
-  using Operand = Tile<T, false>;
+    VarlenKGemm(Groups groups, Rows left_rows, Rows right_rows, Epilogue epilogue) {
+  using Operand = OperandTile<T, false>;
   const int row_tiles = CeilDiv(left_rows.width, kTileSize);
   const int column_tiles = CeilDiv(right_rows.width, kTileSize);
   const int tiles = row_tiles * column_tiles;
@@ -180,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int band_top = in_group / (kBand * column_tiles) * kBand;
   const int height = min(kBand, row_tiles - band_top), in_band = in_group - band_top * column_tiles;
   const int row = (band_top + in_band % height) * kTileSize, column = in_band / height * kTileSize;
-  AwaitEarlierKernels();
+  PdlTriggerThenWait();
   const int32_t begin = groups.Begin(group), end = groups.End(group);
 
   // Each step looks up the next one's rows, so that it never waits for an index.
@@ -192,38 +186,37 @@ __global__ void __launch_bounds__(kThreads, 2)
       const int at = origin + Operand::Column();
       operand.Fill(static_cast<const T*>(rows.data) + at, rows.width, sources, rows.width - at,
                    rows.width % Operand::kVector == 0);
-      FindRows<Operand>(rows.index, static_cast<uint32_t>(begin) + first + kTileDepth<T>, end,
-                        sources);
+      FindRows<Operand>(rows.index, static_cast<uint32_t>(begin) + first + kTileK<T>, end, sources);
     };
     fill(left, left_rows, row, left_sources);
     fill(right, right_rows, column, right_sources);
   };
-  const Placement tile{group, group * left_rows.width + row, left_rows.width - row, column,
-                       right_rows.width - column};
+  const OutputTile tile{group, group * left_rows.width + row, left_rows.width - row, column,
+                        right_rows.width - column};
   MultiplyTile<T, Operand, Operand>(end - begin, load, tile, epilogue);
 }
 
-struct Family {
+struct Backend {
   template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
-  static void Multiply(Groups groups, Rows input, Weights weights, Epilogue epilogue,
-                       const Gpu& gpu) {
+  static void VarlenM(Groups groups, Rows input, Weights weights, Epilogue epilogue,
+                      const Gpu& gpu) {
     const int64_t bands = CeilDiv(groups.max_rows / kTileSize + groups.count, kBand);
     const int column_tiles = CeilDiv(weights.width, kTileSize);
     const Grid grid{dim3(bands * kBand * column_tiles), kThreads,
-                    SharedBytes<Tile<T, true>, Tile<T, kTransposed>>()};
-    Launch(MultiplyRows<T, kTransposed, Epilogue>, grid, gpu, groups, input, weights, epilogue);
+                    SharedBytes<OperandTile<T, true>, OperandTile<T, kTransposed>>()};
+    Launch(VarlenMGemm<T, kTransposed, Epilogue>, grid, gpu, groups, input, weights, epilogue);
   }
 
   template <typename T, bool kTransposed, typename Epilogue>
-  static void Sum(const WeightGradient& task, Epilogue epilogue, const Gpu& gpu) {
+  static void VarlenK(const WeightGradient& task, Epilogue epilogue, const Gpu& gpu) {
     const Groups groups = task.groups;
     const Rows left = kTransposed ? task.rows : task.tokens,
                right = kTransposed ? task.tokens : task.rows;
     if (task.row_sums) Run(task.RowSumsAlone(), gpu);
     const int64_t tiles = CeilDiv(left.width, kTileSize) * CeilDiv(right.width, kTileSize);
     const Grid grid{dim3(groups.count * tiles), kThreads,
-                    SharedBytes<Tile<T, false>, Tile<T, false>>()};
-    Launch(SumOuterProducts<T, Epilogue>, grid, gpu, groups, left, right, epilogue);
+                    SharedBytes<OperandTile<T, false>, OperandTile<T, false>>()};
+    Launch(VarlenKGemm<T, Epilogue>, grid, gpu, groups, left, right, epilogue);
   }
 };
 
@@ -232,5 +225,5 @@ struct Family {
 template <typename T>
 template <typename Task>
 void paddle_moe::cuda::PortableGemm<T>::Run(const Task& task, const Gpu& gpu) {
-  GemmTasks<portable::Family, T>::Run(task, gpu);
+  GemmTasks<portable::Backend, T>::Run(task, gpu);
 }

@@ -5,20 +5,18 @@
 
 namespace paddle_moe::portable {
 
-template <typename T>
-constexpr int kMmaDepth = 32 / sizeof(T);
-
 enum class Side { kLeft, kRight };
 
-// 16 of `outer` by kMmaDepth, in quarters. They come in the order of Mma's operands, which must lie
+// 16 of `outer` by kMmaK, in quarters. They come in the order of Mma's operands, which must lie
 // in neighbouring registers: any other order costs more moves than there are products.
-template <Side kSide, typename T, bool kDeep>
-__device__ __forceinline__ uint4 LoadBlock(const Tile<T, kDeep>& tile, int outer, int depth) {
+template <Side kSide, typename T, bool kKMajor>
+__device__ __forceinline__ uint4 LoadFragment(const OperandTile<T, kKMajor>& tile, int outer,
+                                              int depth) {
   const auto outer_of = [&](int quarter) {
     return outer + (kSide == Side::kLeft ? quarter % 2 : quarter / 2) * 8;
   };
   const auto depth_of = [&](int quarter) {
-    return depth + (kSide == Side::kLeft ? quarter / 2 : quarter % 2) * (kMmaDepth<T> / 2);
+    return depth + (kSide == Side::kLeft ? quarter / 2 : quarter % 2) * (kMmaK<T> / 2);
   };
   if constexpr (std::is_same_v<T, float>) {
     const auto at = [&](int quarter) {
@@ -29,7 +27,7 @@ __device__ __forceinline__ uint4 LoadBlock(const Tile<T, kDeep>& tile, int outer
   }
   const int quarter = Lane() / 8, row = Lane() % 8;
   const T* line =
-      tile.At(outer_of(quarter) + (kDeep ? row : 0), depth_of(quarter) + (kDeep ? 0 : row));
+      tile.At(outer_of(quarter) + (kKMajor ? row : 0), depth_of(quarter) + (kKMajor ? 0 : row));
   const uint32_t from = __cvta_generic_to_shared(line);
   uint4 block;
 #define MOE_LDMATRIX(suffix)                                                                \
@@ -37,7 +35,7 @@ __device__ __forceinline__ uint4 LoadBlock(const Tile<T, kDeep>& tile, int outer
                : "=r"(block.x), "=r"(block.y), "=r"(block.z), "=r"(block.w)                 \
                : "r"(from)                                                                  \
                : "memory")
-  if constexpr (kDeep) {
+  if constexpr (kKMajor) {
     MOE_LDMATRIX("");
   } else {
     MOE_LDMATRIX(".trans");
@@ -61,7 +59,7 @@ __device__ __forceinline__ uint32_t Low(uint32_t bits) {
   return __float_as_uint(__uint_as_float(bits) - __uint_as_float(High(bits)));
 }
 
-// sums[16, 8] += a[16, kMmaDepth] @ b[kMmaDepth, 8]
+// sums[16, 8] += a[16, kMmaK] @ b[kMmaK, 8]
 template <typename T>
 __device__ __forceinline__ void Mma(float4& sums, uint4 a, uint2 b) {
 #if __CUDA_ARCH__ >= 800

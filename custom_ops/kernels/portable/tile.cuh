@@ -1,44 +1,18 @@
 // An operand's tile in shared memory, and how a block fills it.
 #pragma once
 
-#include "kernels/cuda/pack.cuh"
+#include "kernels/portable/config.cuh"
 
 namespace paddle_moe::portable {
 
-using namespace cuda;
-
-constexpr int kThreads = 128;
-constexpr int kTileSize = 128;  // Of the output, both ways.
-
-// The steps of a product that are in shared memory at once. Hopper has room for deeper ones, and so
-// meets fewer barriers; sm_75 has only 64 KiB.
-struct Pipeline {
-  int stages;
-  int depth_bytes;
-
-  MOE_HOST_DEVICE static constexpr Pipeline For(int major_version) {
-    return major_version == 9 ? Pipeline{3, 128} : Pipeline{major_version < 8 ? 3 : 4, 64};
-  }
-};
-
-#ifdef __CUDA_ARCH__
-constexpr Pipeline kPipeline = Pipeline::For(__CUDA_ARCH__ / 100);
-#else
-constexpr Pipeline kPipeline = Pipeline::For(0);  // The host asks at run time.
-#endif
-constexpr int kStages = kPipeline.stages;
-
-template <typename T>
-constexpr int kTileDepth = kPipeline.depth_bytes / sizeof(T);
-
-__device__ __forceinline__ void CommitCopies() {
+__device__ __forceinline__ void CpAsyncCommit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
 template <int kPending>
-__device__ __forceinline__ void AwaitCopies() {
+__device__ __forceinline__ void CpAsyncWait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
@@ -50,27 +24,31 @@ __device__ __noinline__ void CopyElements(T* to, const T* from, int count) {
   for (int i = 0; i < int{sizeof(uint4) / sizeof(T)}; ++i) to[i] = i < count ? from[i] : T(0.0f);
 }
 
-// `kDeep` tiles have the reduction along their rows, as in memory; the others have it across.
-template <typename T, bool kDeep>
-struct Tile {
-  static constexpr bool kIsDeep = kDeep;
+// A tile keeps the layout that its operand has in memory. It is K-major if the reduction runs along
+// its rows, and otherwise MN-major.
+template <typename T, bool kKMajor>
+struct OperandTile {
+  static constexpr bool kIsKMajor = kKMajor;
   static constexpr int kVector = sizeof(uint4) / sizeof(T);
-  static constexpr int kRows = kDeep ? kTileSize : kTileDepth<T>;
-  static constexpr int kColumns = kDeep ? kTileDepth<T> : kTileSize;
-  static constexpr int kPadding = kDeep ? kVector : 8;  // It avoids bank conflicts.
+  static constexpr int kRows = kKMajor ? kTileSize : kTileK<T>;
+  static constexpr int kColumns = kKMajor ? kTileK<T> : kTileSize;
+  static constexpr int kPadding = kKMajor ? kVector : 8;  // It avoids bank conflicts.
   static constexpr int kStride = kColumns + kPadding;
   static constexpr int kLanesPerRow = kColumns / kVector;
   static constexpr int kPasses = kRows * kLanesPerRow / kThreads;
+  static_assert(kThreads % kLanesPerRow == 0, "a thread keeps its column in every pass");
+  static_assert(kRows * kLanesPerRow % kThreads == 0, "the passes cover the tile exactly");
+  static_assert(kStride % kVector == 0, "cp.async and ldmatrix need rows aligned to 16 bytes");
 
   alignas(32) T data[kRows * kStride];
 
   static int BytesIn(Pipeline pipeline) {
     const int depth = pipeline.depth_bytes / sizeof(T);
-    return sizeof(T) * (kDeep ? kTileSize * (depth + kPadding) : depth * (kTileSize + kPadding));
+    return sizeof(T) * (kKMajor ? kTileSize * (depth + kPadding) : depth * (kTileSize + kPadding));
   }
 
   __device__ const T* At(int outer, int depth) const {
-    return data + (kDeep ? outer * kStride + depth : depth * kStride + outer);
+    return data + (kKMajor ? outer * kStride + depth : depth * kStride + outer);
   }
 
   // Where this thread's vector of each pass lies.

@@ -2,13 +2,16 @@
 // while they are in shared memory spares reading them again.
 #pragma once
 
-#include "kernels/sm90/schedule.cuh"
+#include "kernels/sm90/tile.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace paddle_moe::sm90 {
 
 // Each consumer warp takes 32 of the right operand's columns, and a lane one pack of every 8th row.
 template <typename T>
 class ColumnSums {
+  static_assert(kConsumerWarps * 4 * kPackSize == kWideTileN);
+
  public:
   MOE_INLINE ColumnSums(bool wanted, const Tile& tile, int warp)
       : is_wanted_(wanted && tile.sums_columns && tile.rows > 0), warp_(warp) {}
@@ -19,7 +22,7 @@ class ColumnSums {
     const int row = Lane() / 4 % 2 * 4 + Lane() / 8;  // Neighbours 4 apart, in other banks.
     boxes += warp_ / 2 * kBoxBytes + row * kBoxRowBytes + Swizzle(row, Chunk());
 #pragma unroll 4
-    for (int first = 0; first < kStepDepth; first += 8) {
+    for (int first = 0; first < kTileK; first += 8) {
       const Floats values = Widen(Pack<T>{LoadShared(boxes + first * kBoxRowBytes)});
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) sums_.at[i] += values.at[i];

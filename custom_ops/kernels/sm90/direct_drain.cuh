@@ -14,7 +14,7 @@ class DirectDrain {
 
  public:
   // What is only stored is the router's, and narrow.
-  static constexpr int kTileColumns = (kAdds ? 2 : 1) * kStripeColumns;
+  static constexpr int kTileN = kAdds ? kWideTileN : kNarrowTileN;
   static constexpr int kRounds = 1;
   struct Inputs {};
 
@@ -27,7 +27,7 @@ class DirectDrain {
   MOE_INLINE void Expect(const Tile& tile) const {
     constexpr int kMostSteps = 4;
     if (!kAdds || tile.steps > kMostSteps) return;
-    const int columns = min(kTileColumns, destination_.columns - tile.column);
+    const int columns = min(kTileN, destination_.columns - tile.column);
     const int line = warp_ * kWarpSize + Lane(), first = tile.group * destination_.rows_per_group;
     if (tile.rows == 0 || line >= (kTransposed ? columns : tile.rows)) return;
     kTransposed ? PrefetchBytes(output_.At(first + tile.column + line, tile.row), 4 * tile.rows)
@@ -39,10 +39,10 @@ class DirectDrain {
   MOE_INLINE void Advance() {}
   MOE_INLINE void Keep(Inputs) {}
 
-  MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
+  MOE_INLINE void Accept(const float (&sums)[kTileN / 2], const Tile& tile) {
     const int group_row = tile.group * destination_.rows_per_group;
 #pragma unroll
-    for (int i = 0; i < kTileColumns / 4; ++i) {
+    for (int i = 0; i < kTileN / 4; ++i) {
       const int row = tile.row + warp_ * kWarpRows + i % 2 * 8 + Lane() / 4;
       const int column = tile.column + i / 2 * 8 + Lane() % 4 * 2;
       if (row - tile.row >= tile.rows || column >= destination_.columns) continue;

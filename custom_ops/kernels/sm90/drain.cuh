@@ -6,13 +6,10 @@
 // finishes one batch, under cover of the reads for the one after.
 #pragma once
 
-#include "kernels/cuda/epilogues.cuh"
-#include "kernels/sm90/schedule.cuh"
+#include "kernels/sm90/tile.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace paddle_moe::sm90 {
-
-constexpr int kWarpsPerConsumer = kBox / kWarpRows;
-constexpr int kWarpStagingBytes = kWarpRows * kStripeColumns * 2;
 
 struct Destination {
   int32_t columns;         // Of one part, before any transposition.
@@ -36,7 +33,7 @@ struct HeldStripe {
   template <bool kTransposed, typename Address>
   MOE_INLINE void Store(Address address) const {
 #pragma unroll
-    for (int i = 0; i < kSquares; ++i) StoreMatrices<kTransposed>(address(i), pairs + 4 * i);
+    for (int i = 0; i < kSquares; ++i) Stmatrix<kTransposed>(address(i), pairs + 4 * i);
   }
 };
 

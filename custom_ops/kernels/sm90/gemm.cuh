@@ -9,11 +9,11 @@
 namespace paddle_moe::sm90 {
 
 template <typename G>
-Extents ExtentsOf(Groups groups, int32_t left_width, int32_t right_width) {
+Problem ProblemOf(Groups groups, int32_t left_width, int32_t right_width) {
   constexpr int kParts = decltype(G::epilogue)::kParts;
-  constexpr int kTileColumns = G::Drain::kTileColumns / kParts;
+  constexpr int kTileN = G::Drain::kTileN / kParts;
   const int32_t columns = right_width / kParts;
-  return {groups, left_width, columns, kTileColumns, CeilDiv(columns, kTileColumns), G::kGathers};
+  return {groups, left_width, columns, kTileN, CeilDiv(columns, kTileN), G::kGathers};
 }
 
 template <typename G>
@@ -24,40 +24,40 @@ void LaunchGemm(const G& gemm, int64_t max_tiles, const Gpu& gpu) {
   Launch(GroupedGemm<G>, grid, gpu, gemm);
 }
 
-struct Family {
+struct Backend {
   template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
-  static void Multiply(Groups groups, Rows input, Weights weights, Epilogue epilogue,
-                       const Gpu& gpu) {
+  static void VarlenM(Groups groups, Rows input, Weights weights, Epilogue epilogue,
+                      const Gpu& gpu) {
     using Left = std::conditional_t<kGathers, RowGatherer<true>, RowLoader>;
     using Right = WeightLoader<kTransposed, Epilogue::kParts>;
-    using G = Gemm<T, RowSchedule, Left, Right, Epilogue, false>;
-    const Extents extents = ExtentsOf<G>(groups, input.width, weights.width);
+    using G = Gemm<T, VarlenMScheduler, Left, Right, Epilogue, false>;
+    const Problem problem = ProblemOf<G>(groups, input.width, weights.width);
     const G gemm{Left(input, groups.max_rows), Right(weights, groups.count, input.width), epilogue,
-                 extents, Destination{extents.columns, 0}};
-    const int64_t row_tiles = groups.max_rows / kTileRows + std::min(groups.count, groups.max_rows);
-    LaunchGemm(gemm, row_tiles * extents.column_tiles, gpu);
+                 problem, Destination{problem.columns, 0}};
+    const int64_t row_tiles = groups.max_rows / kTileM + std::min(groups.count, groups.max_rows);
+    LaunchGemm(gemm, row_tiles * problem.column_tiles, gpu);
   }
 
   template <typename T, bool kTransposed>
-  static void Sum(const WeightGradient& task, const StoreEpilogue<T>&, const Gpu& gpu) {
+  static void VarlenK(const WeightGradient& task, const StoreEpilogue<T>&, const Gpu& gpu) {
     const int32_t left = task.tokens.width, right = task.rows.width;
-    const BulkStore<T> store{MapMatrices(task.output, task.groups.count, kTransposed ? right : left,
+    const TmaOutput<T> store{MapMatrices(task.output, task.groups.count, kTransposed ? right : left,
                                          kTransposed ? left : right, kWarpRows)};
-    Sum<T, kTransposed>(task, store, gpu);
+    VarlenK<T, kTransposed>(task, store, gpu);
   }
 
   template <typename T, bool kTransposed, typename Epilogue>
-  static void Sum(const WeightGradient& task, const Epilogue& epilogue, const Gpu& gpu) {
+  static void VarlenK(const WeightGradient& task, const Epilogue& epilogue, const Gpu& gpu) {
     const Groups groups = task.groups;
     const Rows tokens = task.tokens, rows = task.rows;
-    using G = Gemm<T, SumSchedule, RowGatherer<false>, GroupLoader, Epilogue, kTransposed>;
+    using G = Gemm<T, VarlenKScheduler, RowGatherer<false>, GroupLoader, Epilogue, kTransposed>;
     const G gemm{{tokens, groups.max_rows},
                  {rows, groups.max_rows},
                  epilogue,
-                 ExtentsOf<G>(groups, tokens.width, rows.width),
+                 ProblemOf<G>(groups, tokens.width, rows.width),
                  Destination{rows.width, kTransposed ? rows.width : tokens.width},
                  task.row_sums};
-    LaunchGemm(gemm, int64_t{groups.count} * SumSchedule::TilesPerGroup(gemm.extents), gpu);
+    LaunchGemm(gemm, int64_t{groups.count} * VarlenKScheduler::TilesPerGroup(gemm.problem), gpu);
   }
 };
 
@@ -66,5 +66,5 @@ struct Family {
 template <typename T>
 template <typename Task>
 void paddle_moe::cuda::HopperGemm<T>::Run(const Task& task, const Gpu& gpu) {
-  GemmTasks<sm90::Family, T>::Run(task, gpu);
+  GemmTasks<sm90::Backend, T>::Run(task, gpu);
 }

@@ -1,52 +1,53 @@
 // How each operand gets into shared memory, one 64-deep step at a time.
 //
 // A left loader fills two boxes, one for each consumer. It is either gathered, by all the
-// producer's threads, or started on the copy engine by one. A right loader says where each of its
-// boxes comes from. `kDeep` boxes have the reduction along their rows.
+// producer's threads, or loaded by TMA. A right loader says where each of its boxes comes from.
+// An operand is K-major if the reduction runs along its rows, and otherwise MN-major.
 #pragma once
 
 #include <algorithm>
 
-#include "kernels/sm90/schedule.cuh"
 #include "kernels/sm90/tensor_map.cuh"
+#include "kernels/sm90/tile.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace paddle_moe::sm90 {
 
-constexpr int kProducerWarps = 4;
-
 // Left: a tile's rows, which lie together.
 struct RowLoader {
-  static constexpr bool kDeep = true, kGathers = false;
+  static constexpr bool kKMajor = true, kGathers = false;
   static constexpr int kRunSteps = INT32_MAX;
   int32_t window;
   CUtensorMap map;
 
   RowLoader(const Rows& rows, int32_t count)
-      : window(std::min(count, kTileRows)), map(MapWindows(rows, count, window, kTileRows)) {}
+      : window(std::min(count, kTileM)), map(MapWindows(rows, count, window, kTileM)) {}
 
   MOE_INLINE static int2 LookUp(const Work&, int, int) { return {}; }
-  MOE_INLINE static int HandOut(int2, int) { return 0; }
+  MOE_INLINE static int Distribute(int2, int) { return 0; }
 
   // The window ends with the tile's rows if it can. Those after it are not stored either way, but
   // zeros cost less power.
   MOE_INLINE void Start(const Work& work, int step, uint32_t to, uint32_t barrier) const {
     const int first = max(0, work.tile.row + work.tile.rows - window);
-    CopyBox(to, map, {step * kStepDepth, work.tile.row - first, first}, barrier);
+    TmaLoad(to, map, {step * kTileK, work.tile.row - first, first}, barrier);
   }
 };
 
-// Left: rows picked through an index, which the copy engine cannot do. They are the tile's rows if
-// `kIsDeep`, and otherwise its reduction.
+// Left: rows picked through an index, which TMA cannot do. They are the tile's rows if
+// `kIsKMajor`, and otherwise its reduction.
 //
 // An index that is read behind the copies arrives behind them, so indices are looked up a whole
 // run of steps ahead, one or two by each lane. Eight lanes then copy each row of a box.
-template <bool kIsDeep>
+template <bool kIsKMajor>
 struct RowGatherer {
-  static constexpr bool kDeep = kIsDeep, kGathers = true;
-  static constexpr int kRunSteps = kDeep ? INT32_MAX : 4;
-  static constexpr int kRows = kDeep ? kTileRows : kStepDepth;
+  static constexpr bool kKMajor = kIsKMajor, kGathers = true;
+  static constexpr int kRunSteps = kKMajor ? INT32_MAX : 4;
+  static constexpr int kRows = kKMajor ? kTileM : kTileK;
   static constexpr int kRowsPerWarp = kRows / kProducerWarps, kRowsPerPass = kWarpSize / 8;
   static constexpr int kPasses = kRowsPerWarp / kRowsPerPass;
+  static_assert(kProducerWarps == 4 && kBoxRowBytes == 8 * kChunkBytes, "as RowOf deals them out");
+  static_assert(kKMajor || kRunSteps == 2 * kWarpSize / kRowsPerWarp, "two indices for each lane");
 
   // One thread's rows in one step; -1 outside the group.
   struct Sources {
@@ -67,7 +68,7 @@ struct RowGatherer {
   // For the run that starts at `step`.
   MOE_INLINE int2 LookUp(const Work& work, int step, int warp) const {
     const int mine = RowOf(warp, Lane() / kRowsPerPass % kPasses, Lane() % kRowsPerPass);
-    if constexpr (kDeep) {
+    if constexpr (kKMajor) {
       const Tile& tile = work.tile;
       const int within = mine % kWarpRows, row = mine / kWarpRows * tile.warp_rows + within;
       return {within < tile.warp_rows && row < tile.rows ? rows.Source(tile.row + row) : -1};
@@ -80,7 +81,7 @@ struct RowGatherer {
     return {of_step(step), of_step(step + 2)};
   }
 
-  MOE_INLINE static Sources HandOut(int2 looked_up, int step) {
+  MOE_INLINE static Sources Distribute(int2 looked_up, int step) {
     const int32_t mine = step & 2 ? looked_up.y : looked_up.x;
     const int first_lane = (step & 1) * kRowsPerWarp + Lane() / 8;
     Sources sources;
@@ -94,15 +95,15 @@ struct RowGatherer {
   MOE_INLINE void Gather(const Work& work, int step, int warp, const Sources& sources,
                          uint32_t to) const {
     const int row = RowOf(warp, 0, Lane() / 8), chunk = Lane() % 8;
-    const int column = (kDeep ? step * kStepDepth : work.tile.row) + chunk * kPackSize;
+    const int column = (kKMajor ? step * kTileK : work.tile.row) + chunk * kPackSize;
     to += row * kBoxRowBytes + Swizzle(row, chunk);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint16_t* from = matrix.At(sources.of[pass], column);
 #pragma unroll
-      for (int box = 0; box < kTileRows / kRows; ++box) {
-        CopyVector(to + pass * 8 * kBoxRowBytes + box * kBoxBytes, from + box * kBox,
-                   sources.of[pass] >= 0 && column + box * kBox < rows.width);
+      for (int box = 0; box < kTileM / kRows; ++box) {
+        CpAsync(to + pass * 8 * kBoxRowBytes + box * kBoxBytes, from + box * kBox,
+                sources.of[pass] >= 0 && column + box * kBox < rows.width);
       }
     }
   }
@@ -112,7 +113,7 @@ struct RowGatherer {
 // the product holds matching columns of both.
 template <bool kTransposed, int kParts>
 struct WeightLoader {
-  static constexpr bool kDeep = kTransposed;
+  static constexpr bool kKMajor = kTransposed;
   CUtensorMap map;
   int32_t part_width;
 
@@ -123,17 +124,17 @@ struct WeightLoader {
 
   MOE_INLINE int3 Box(const Work& work, int step, int box) const {
     const int column = work.tile.column + box / kParts * kBox + box % kParts * part_width;
-    const int depth = step * kStepDepth, group = work.tile.group;
+    const int depth = step * kTileK, group = work.tile.group;
     return kTransposed ? int3{depth, column, group} : int3{column, depth, group};
   }
 };
 
 // Right: the group's own rows, as the reduction. Other groups' rows may hold NaN, so are clipped.
 struct GroupLoader {
-  static constexpr bool kDeep = false;
+  static constexpr bool kKMajor = false;
   CUtensorMap map;
 
-  GroupLoader(const Rows& rows, int32_t count) : map(MapWindows(rows, count, count, kStepDepth)) {}
+  GroupLoader(const Rows& rows, int32_t count) : map(MapWindows(rows, count, count, kTileK)) {}
 
   MOE_INLINE int3 Box(const Work& work, int step, int box) const {
     return {work.tile.column + box * kBox, work.RowOfStep(step), work.begin};

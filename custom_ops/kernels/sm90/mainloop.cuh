@@ -2,39 +2,41 @@
 // multiply 64 of a tile's rows. docs/kernels.md explains the barriers.
 #pragma once
 
-#include "kernels/sm90/bulk_drain.cuh"
 #include "kernels/sm90/column_sums.cuh"
 #include "kernels/sm90/direct_drain.cuh"
 #include "kernels/sm90/loaders.cuh"
+#include "kernels/sm90/scheduler.cuh"
 #include "kernels/sm90/staged_drain.cuh"
+#include "kernels/sm90/tma_store_drain.cuh"
 
 namespace paddle_moe::sm90 {
 
-constexpr int kConsumerWarps = 2 * kWarpsPerConsumer;
-constexpr int kThreads = (kProducerWarps + kConsumerWarps) * kWarpSize;
-constexpr int kRegistersAtLaunch = 168;
-constexpr int kRingBytes = 192 * 1024;
-
-template <typename Element, typename ScheduleType, typename Left, typename Right, typename Epilogue,
-          bool kTransposesOutput>
+// The kernel's parts, the sizes that follow from them, and its argument.
+template <typename Element, typename SchedulerType, typename Left, typename Right,
+          typename Epilogue, bool kTransposesOutput>
 struct Gemm {
   using T = Element;
-  using Schedule = ScheduleType;
-  using Drain = std::conditional_t<
-      std::is_same_v<typename Epilogue::Value, float>, DirectDrain<Epilogue, kTransposesOutput>,
-      std::conditional_t<Left::kDeep, StagedDrain<Epilogue>, BulkDrain<T, kTransposesOutput>>>;
+  using Scheduler = SchedulerType;
+  using Drain = std::conditional_t<std::is_same_v<typename Epilogue::Value, float>,
+                                   DirectDrain<Epilogue, kTransposesOutput>,
+                                   std::conditional_t<Left::kKMajor, StagedDrain<Epilogue>,
+                                                      TmaStoreDrain<T, kTransposesOutput>>>;
   static constexpr bool kGathers = Left::kGathers;
   static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;
   static constexpr int kRunSteps = Left::kRunSteps;
-  static constexpr bool kLeftDeep = Left::kDeep, kRightDeep = Right::kDeep;
-  // A ragged reduction has the busier producer, and only ever a light epilogue.
-  static constexpr int kProducerRegisters = kLeftDeep ? 56 : 72;
-  static constexpr int kConsumerRegisters = (3 * kRegistersAtLaunch - kProducerRegisters) / 2;
-  static constexpr int kLeftBytes = kTileRows / kBox * kBoxBytes;
-  static constexpr int kRightBoxes = Drain::kTileColumns / kBox;
+  static constexpr bool kLeftKMajor = Left::kKMajor, kRightKMajor = Right::kKMajor;
+  static constexpr int kProducerRegisters =
+      kLeftKMajor ? kVarlenMProducerRegisters : kVarlenKProducerRegisters;
+  static constexpr int kConsumerRegisters =
+      kRegistersAtLaunch + (kRegistersAtLaunch - kProducerRegisters) / kConsumers;
+  static constexpr int kLeftBytes = kTileM / kBox * kBoxBytes;
+  static constexpr int kRightBoxes = Drain::kTileN / kBox;
   static constexpr int kStageBytes = kLeftBytes + kRightBoxes * kBoxBytes;
   static constexpr int kStages = kRingBytes / kStageBytes;
-  static constexpr bool kMaySumColumns = !kLeftDeep && !kTransposesOutput && kRightBoxes == 4;
+  static constexpr bool kMaySumColumns =
+      !kLeftKMajor && !kTransposesOutput && Drain::kTileN == kWideTileN;
+  static_assert(kRightBoxes % kClusterSize == 0, "the blocks of a pair share the loads evenly");
+  static_assert(kStages >= 2, "a consumer releases a stage only once it has the next");
 
   struct Shared {
     char ring[kRingBytes];
@@ -42,24 +44,25 @@ struct Gemm {
     uint64_t full[kStages];
     uint64_t empty[kStages];
     Tile tiles[kStages];  // Of the stages that begin one.
-    typename Schedule::Table table;
+    typename Scheduler::Table table;
   };
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
 
   Left left;
   Right right;
   Epilogue epilogue;
-  Extents extents;
+  Problem problem;
   Destination destination;
   void* column_sums = nullptr;  // [groups, columns], of the right operand
 };
 
 // A place in the ring.
 template <typename G>
-struct Cursor {
+struct PipelineState {
   using Shared = typename G::Shared;
   uint32_t base;  // The address of Shared.
   int stage = 0;
-  int lap = 0;
+  int phase = 0;
 
   MOE_INLINE uint32_t Left() const { return base + stage * G::kStageBytes; }
   MOE_INLINE uint32_t Right() const { return Left() + G::kLeftBytes; }
@@ -67,121 +70,124 @@ struct Cursor {
     return base + offsetof(Shared, full) + stage * sizeof(uint64_t);
   }
   MOE_INLINE uint32_t Empty() const { return Full() + sizeof(Shared::full); }
-  MOE_INLINE void AwaitFull() const { AwaitPhase(Full(), lap); }
-  MOE_INLINE void AwaitEmpty() const { AwaitPhase(Empty(), lap ^ 1); }  // Passes on the first lap.
+  MOE_INLINE void WaitFull() const { WaitBarrier(Full(), phase); }
+  MOE_INLINE void WaitEmpty() const {
+    WaitBarrier(Empty(), phase ^ 1);
+  }  // Passes on the first lap.
   // Through lane 0, which is also the lane that hands the stage back.
   MOE_INLINE Tile ReadTile() const {
     const uint32_t at = base + offsetof(Shared, tiles) + stage * sizeof(Tile);
     const uint4 a = LoadSharedIf(Lane() == 0, at);
     const uint4 b = LoadSharedIf(Lane() == 0, at + sizeof(uint4));
     Tile tile{Uniform(a.x), Uniform(a.y), Uniform(a.z), Uniform(a.w), Uniform(b.x)};
-    if (G::kGathers && G::kLeftDeep) tile.warp_rows = Uniform(b.y);
+    if (G::kGathers && G::kLeftKMajor) tile.warp_rows = Uniform(b.y);
     if (G::kMaySumColumns) tile.sums_columns = Uniform(b.z);
     return tile;
   }
   MOE_INLINE void Advance() {
-    if (++stage == G::kStages) stage = 0, lap ^= 1;
+    if (++stage == G::kStages) stage = 0, phase ^= 1;
   }
 };
 
 // By one thread of each loading warp. The blocks of a pair each fetch half of the right operand,
 // for both.
 template <typename G>
-MOE_INLINE void StartBoxes(const G& gemm, const Work& work, int step, const Cursor<G>& cursor,
-                           Tile* tiles, int warp) {
+MOE_INLINE void StartTmaLoads(const G& gemm, const Work& work, int step,
+                              const PipelineState<G>& state, Tile* tiles, int warp) {
   if (warp == 0) {
-    if (step == 0) tiles[cursor.stage] = work.tile;
-    ArriveAndExpect(cursor.Full(), G::kStageBytes - (G::kGathers ? G::kLeftBytes : 0));
+    if (step == 0) tiles[state.stage] = work.tile;
+    ArriveAndExpect(state.Full(), G::kStageBytes - (G::kGathers ? G::kLeftBytes : 0));
   }
-  if constexpr (!G::kGathers) gemm.left.Start(work, step, cursor.Left(), cursor.Full());
+  if constexpr (!G::kGathers) gemm.left.Start(work, step, state.Left(), state.Full());
 #pragma unroll
   for (int first = 0; first < G::kRightBoxes; first += G::kLoadingWarps) {
     const int box = first + warp;
     if (box >= G::kRightBoxes) break;
-    const uint32_t to = cursor.Right() + box * kBoxBytes;
+    const uint32_t to = state.Right() + box * kBoxBytes;
     const int3 at = gemm.right.Box(work, step, box);
     if (!work.paired) {
-      CopyBox(to, gemm.right.map, at, cursor.Full());
+      TmaLoad(to, gemm.right.map, at, state.Full());
     } else if (box / (G::kRightBoxes / 2) == ClusterRank()) {
-      CopyBoxToPair(to, gemm.right.map, at, cursor.Full());
+      TmaLoadMulticast(to, gemm.right.map, at, state.Full());
     }
   }
 }
 
 template <typename G>
 MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, uint32_t base, int warp) {
-  typename G::Schedule schedule(gemm.extents, shared.table);
-  Cursor<G> cursor{base};
+  typename G::Scheduler scheduler(gemm.problem, shared.table);
+  PipelineState<G> state{base};
   const auto& left = gemm.left;
-  Work work = schedule.Next();
+  Work work = scheduler.Next();
   int2 upcoming = left.LookUp(work, 0, warp);
   while (work.tile.steps > 0) {
-    const Work next = schedule.Next();
+    const Work next = scheduler.Next();
     for (int step = 0; step < work.tile.steps;) {
       const int2 looked_up = upcoming;
-      auto sources = left.HandOut(looked_up, 0);
+      auto sources = left.Distribute(looked_up, 0);
       const int end = step + min(G::kRunSteps, work.tile.steps - step);
       upcoming = end < work.tile.steps ? left.LookUp(work, end, warp) : left.LookUp(next, 0, warp);
 #pragma unroll 1
-      for (; step < end; ++step, cursor.Advance()) {
-        cursor.AwaitEmpty();
-        if (ElectOneLane()) StartBoxes(gemm, work, step, cursor, shared.tiles, warp);
+      for (; step < end; ++step, state.Advance()) {
+        state.WaitEmpty();
+        if (ElectOneLane()) StartTmaLoads(gemm, work, step, state, shared.tiles, warp);
         if constexpr (G::kGathers) {
-          left.Gather(work, step, warp, sources, cursor.Left());
-          ArriveAfterCopies(cursor.Full());
-          if (!G::kLeftDeep) sources = left.HandOut(looked_up, step + 1);
+          left.Gather(work, step, warp, sources, state.Left());
+          CpAsyncArrive(state.Full());
+          if (!G::kLeftKMajor) sources = left.Distribute(looked_up, step + 1);
         }
       }
     }
     work = next;
   }
-  cursor.AwaitEmpty();
+  state.WaitEmpty();
   if (warp == 0 && ElectOneLane()) {
-    shared.tiles[cursor.stage] = {};
-    ArriveAndExpect(cursor.Full(), 0);
+    shared.tiles[state.stage] = {};
+    ArriveAndExpect(state.Full(), 0);
   }
-  if constexpr (G::kGathers) ArriveAfterCopies(cursor.Full());
+  if constexpr (G::kGathers) CpAsyncArrive(state.Full());
 }
 
 template <typename G, int kCount>
-MOE_INLINE void StartMmas(float (&sums)[kCount], const Cursor<G>& cursor, int consumer, bool adds) {
-  BeginMmas();
+MOE_INLINE void StartWgmmas(float (&sums)[kCount], const PipelineState<G>& state, int consumer,
+                            bool adds) {
+  WgmmaFence();
 #pragma unroll
-  for (int slice = 0; slice < kStepDepth / kMmaDepth; ++slice) {
-    Mma<typename G::T, G::kLeftDeep, G::kRightDeep>(
-        sums, Descriptor<G::kLeftDeep>(cursor.Left() + consumer * kBoxBytes, slice),
-        Descriptor<G::kRightDeep>(cursor.Right(), slice), adds || slice > 0);
+  for (int slice = 0; slice < kTileK / kMmaK; ++slice) {
+    Wgmma<typename G::T, G::kLeftKMajor, G::kRightKMajor>(
+        sums, Descriptor<G::kLeftKMajor>(state.Left() + consumer * kBoxBytes, slice),
+        Descriptor<G::kRightKMajor>(state.Right(), slice), adds || slice > 0);
   }
-  CommitMmas();
+  WgmmaCommit();
 }
 
 template <typename G>
 MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
   constexpr unsigned kRounds = G::Drain::kRounds;
-  const int consumer = warp / kWarpsPerConsumer;
+  const int consumer = warp / kWarpgroupWarps;
   typename G::Drain drain(gemm.epilogue, gemm.destination, base + kRingBytes, warp);
-  Cursor<G> cursor{base};
+  PipelineState<G> state{base};
   const auto release = [&](bool wanted, uint32_t empty) {
     ArriveInBothIf(wanted && Lane() == 0, empty, ClusterRank() ^ 1);
   };
 
-  float sums[G::Drain::kTileColumns / 2] = {};
+  float sums[G::Drain::kTileN / 2] = {};
   while (true) {
-    cursor.AwaitFull();
-    const Tile tile = cursor.ReadTile();
+    state.WaitFull();
+    const Tile tile = state.ReadTile();
     if (tile.steps == 0) break;
-    const bool has_rows = tile.rows > consumer * kWarpsPerConsumer * tile.warp_rows;
+    const bool has_rows = tile.rows > consumer * kWarpgroupWarps * tile.warp_rows;
     drain.Expect(tile);
     ColumnSums<typename G::T> column_sums(G::kMaySumColumns && gemm.column_sums, tile, warp);
     uint32_t in_use = 0;
     const auto multiply = [&](int step) {
-      cursor.AwaitFull();
-      if (has_rows) StartMmas(sums, cursor, consumer, step > 0);
-      AwaitMmas<1>();
+      state.WaitFull();
+      if (has_rows) StartWgmmas(sums, state, consumer, step > 0);
+      WgmmaWait<1>();
       release(step > 0, in_use);
-      column_sums.Add(cursor.Right());
-      in_use = cursor.Empty();
-      cursor.Advance();
+      column_sums.Add(state.Right());
+      in_use = state.Empty();
+      state.Advance();
     };
 
     // The last tile's rounds are spread evenly over this one's steps, and its traffic with them.
@@ -196,8 +202,8 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
       while (step < end) multiply(step++);
       drain.Keep(inputs);
     }
-    AwaitMmas<0>();
-    Settle(sums);
+    WgmmaWait<0>();
+    FenceAccumulators(sums);
     release(true, in_use);
     drain.Accept(sums, tile);
     column_sums.Store(gemm.column_sums, gemm.destination.columns, tile);
@@ -212,20 +218,20 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
 
 template <typename G>
 __global__ void __launch_bounds__(kThreads, 1) GroupedGemm(const __grid_constant__ G gemm) {
-  extern __shared__ __align__(1024) char memory[];  // As the swizzle needs.
+  extern __shared__ __align__(kSwizzleAlignment) char memory[];
   auto& shared = *reinterpret_cast<typename G::Shared*>(memory);
   if (threadIdx.x == 0) {
-    PrefetchMap(gemm.right.map);
-    if constexpr (!G::kGathers) PrefetchMap(gemm.left.map);
-    for (Cursor<G> cursor{SharedAddress(memory)}; cursor.lap == 0; cursor.Advance()) {
-      InitBarrier(cursor.Full(), 1 + (G::kGathers ? kProducerWarps * kWarpSize : 0));
-      InitBarrier(cursor.Empty(), kConsumerWarps * kClusterSize);
+    PrefetchTensorMap(gemm.right.map);
+    if constexpr (!G::kGathers) PrefetchTensorMap(gemm.left.map);
+    for (PipelineState<G> state{SharedAddress(memory)}; state.phase == 0; state.Advance()) {
+      InitBarrier(state.Full(), 1 + (G::kGathers ? kProducerWarps * kWarpSize : 0));
+      InitBarrier(state.Empty(), kConsumerWarps * kClusterSize);
     }
-    PublishBarriers();
+    FenceBarrierInit();
   }
   SyncCluster();
-  AwaitEarlierKernels();
-  G::Schedule::Prepare(gemm.extents, shared.table);
+  PdlTriggerThenWait();
+  G::Scheduler::Prepare(gemm.problem, shared.table);
 
   const int warp = Uniform(threadIdx.x / kWarpSize);
   // Left to itself, the compiler would work this address out anew, slowly, at each use.

@@ -3,13 +3,9 @@
 
 #include <cuda.h>
 
-#include "kernels/cuda/pack.cuh"
-
-#define MOE_INLINE __device__ __forceinline__
+#include "kernels/sm90/config.cuh"
 
 namespace paddle_moe::sm90 {
-
-using namespace cuda;
 
 MOE_INLINE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -25,13 +21,17 @@ MOE_INLINE bool ElectOneLane() {
 
 template <int kCount>
 MOE_INLINE void ShrinkRegisters() {
+  static_assert(kCount % 8 == 0 && kCount <= kRegistersAtLaunch);
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
 MOE_INLINE void GrowRegisters() {
+  static_assert(kCount % 8 == 0 && kCount >= kRegistersAtLaunch);
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
+
+MOE_INLINE int ClusterRank() { return blockIdx.x % kClusterSize; }
 
 MOE_INLINE void SyncCluster() {
   asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
@@ -40,17 +40,17 @@ MOE_INLINE void SyncCluster() {
 // Among the 128 threads that pass the same `id`, which must not be 0.
 MOE_INLINE void SyncWarpgroup(int id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
 
-// Barriers in shared memory.
+// Barriers in shared memory (mbarrier).
 
 MOE_INLINE void InitBarrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-MOE_INLINE void PublishBarriers() {
+MOE_INLINE void FenceBarrierInit() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-MOE_INLINE void AwaitPhase(uint32_t barrier, int parity) {
+MOE_INLINE void WaitBarrier(uint32_t barrier, int parity) {
   asm volatile(
       "{ .reg .pred p;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
@@ -75,25 +75,25 @@ MOE_INLINE void ArriveInBothIf(bool wanted, uint32_t barrier, int other_rank) {
       : "memory");
 }
 
-// Arrives once this thread's earlier CopyVector calls have landed.
-MOE_INLINE void ArriveAfterCopies(uint32_t barrier) {
+// Arrives once this thread's earlier CpAsync calls have landed.
+MOE_INLINE void CpAsyncArrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Copies into shared memory.
 
 // 16 bytes, or zeros.
-MOE_INLINE void CopyVector(uint32_t to, const void* from, bool valid) {
+MOE_INLINE void CpAsync(uint32_t to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid ? 16 : 0)
                : "memory");
 }
 
-MOE_INLINE void PrefetchMap(const CUtensorMap& map) {
+MOE_INLINE void PrefetchTensorMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-MOE_INLINE void CopyBox(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier) {
+MOE_INLINE void TmaLoad(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
@@ -102,7 +102,7 @@ MOE_INLINE void CopyBox(uint32_t to, const CUtensorMap& map, int3 at, uint32_t b
 }
 
 // To the same place in both blocks of the cluster, signalling the same barrier in each.
-MOE_INLINE void CopyBoxToPair(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier) {
+MOE_INLINE void TmaLoadMulticast(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
@@ -112,28 +112,26 @@ MOE_INLINE void CopyBoxToPair(uint32_t to, const CUtensorMap& map, int3 at, uint
 
 // Copies out of shared memory.
 
-// Between this thread's writes to shared memory and a StoreBox of them.
-MOE_INLINE void PublishToCopyEngine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Between this thread's writes to shared memory and a TmaStore of them.
+MOE_INLINE void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-MOE_INLINE void StoreBox(const CUtensorMap& map, int3 at, uint32_t from) {
+MOE_INLINE void TmaStore(const CUtensorMap& map, int3 at, uint32_t from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
       : "memory");
 }
 
-MOE_INLINE void CommitBoxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+MOE_INLINE void TmaStoreCommit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until the boxes that this thread has committed may be overwritten.
-MOE_INLINE void AwaitBoxesRead() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+MOE_INLINE void TmaStoreWait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Accesses by the threads themselves.
 
 // Four 8 x 8 matrices from the MMA's register layout; lane i gives the address of row i.
 template <bool kTransposed>
-MOE_INLINE void StoreMatrices(uint32_t row, const uint32_t* pairs) {
+MOE_INLINE void Stmatrix(uint32_t row, const uint32_t* pairs) {
 #define MOE_STMATRIX(suffix)                                              \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix                     \
                ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),          \

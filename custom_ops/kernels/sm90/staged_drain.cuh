@@ -10,15 +10,16 @@ class StagedDrain {
   using T = typename Epilogue::Value;
   static constexpr int kParts = Epilogue::kParts, kPacks = Epilogue::kPacksPerRound;
   static constexpr int kPartWidth = kStripeColumns / kParts;
-  static constexpr int kStagedRowBytes = kStripeColumns * 2;
+  static constexpr int kStagedRowBytes = kStripeColumns * kElementBytes;
   static constexpr int kLanesPerRow = kStagedRowBytes / kChunkBytes / kParts;
   static constexpr int kRowsPerPack = kWarpSize / kLanesPerRow, kBatchRows = kPacks * kRowsPerPack;
+  static_assert(kWarpRows % kBatchRows == 0, "a batch stays within the staging");
   using PackInputs = decltype(std::declval<Epilogue>().Fetch(Site<true>{}));
   // An epilogue that reads anything starts with a round that only fetches.
   static constexpr bool kReads = !std::is_empty_v<PackInputs>;
 
  public:
-  static constexpr int kTileColumns = 2 * kStripeColumns;
+  static constexpr int kTileN = kWideTileN;
   static constexpr int kRounds = 2 * kWarpRows / kBatchRows + kReads;
 
   struct Inputs {
@@ -35,7 +36,7 @@ class StagedDrain {
   MOE_INLINE void Expect(const Tile&) const {}
   MOE_INLINE bool IsBusy() const { return batch_.stripe < stripes_; }
 
-  MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
+  MOE_INLINE void Accept(const float (&sums)[kTileN / 2], const Tile& tile) {
     const int first = warp_ * tile.warp_rows;
     group_ = tile.group;
     row_ = tile.row + first, rows_ = min(tile.warp_rows, tile.rows - first);

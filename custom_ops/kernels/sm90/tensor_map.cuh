@@ -1,14 +1,12 @@
-// Descriptions of global memory for the copy engine (TMA), which reads what lies outside as zeros
-// and does not write it.
+// Descriptions of global memory for TMA, which reads what lies outside them as zeros and does not
+// write it.
 #pragma once
 
 #include <cudaTypedefs.h>
 
-#include "kernels/sm90/wgmma.cuh"
+#include "kernels/sm90/ptx.cuh"
 
 namespace paddle_moe::sm90 {
-
-constexpr uint64_t kElementBytes = 2;
 
 // Found through the runtime, so that the library loads on a machine without the driver.
 inline PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {

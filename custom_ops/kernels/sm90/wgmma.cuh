@@ -5,39 +5,33 @@
 
 namespace paddle_moe::sm90 {
 
-// Tiles are made of boxes: 64 rows of 64 elements, each row's 16-byte chunks swizzled.
-constexpr int kBox = 64;
-constexpr int kBoxRowBytes = 128;
-constexpr int kBoxBytes = kBox * kBoxRowBytes;
-constexpr int kChunkBytes = 16;
-constexpr int kMmaDepth = 16;
-
+// Where a chunk lies within its row of a box.
 MOE_INLINE uint32_t Swizzle(uint32_t row, uint32_t chunk) {
-  return (chunk ^ row % 8) * kChunkBytes;
+  return (chunk ^ row % kSwizzleRows) * kChunkBytes;
 }
 
-// Names a 16-deep slice of consecutive boxes. `kDeep` boxes have the reduction along their rows.
-template <bool kDeep>
+// Names a 16-deep slice of consecutive boxes. K-major boxes have the reduction along their rows.
+template <bool kKMajor>
 MOE_INLINE uint64_t Descriptor(uint32_t boxes, int slice) {
-  constexpr uint64_t kToNextBox = kDeep ? 1 : kBoxBytes >> 4;  // Deep boxes just go on by rows.
-  constexpr uint64_t kToNext8Rows = 8 * kBoxRowBytes >> 4;
+  constexpr uint64_t kToNextBox = kKMajor ? 1 : kBoxBytes >> 4;  // K-major ones do not use it.
+  constexpr uint64_t kToNext8Rows = kSwizzleRows * kBoxRowBytes >> 4;
   constexpr uint64_t kSwizzle128 = 1;
-  constexpr int kSliceBytes = kMmaDepth * (kDeep ? 2 : kBoxRowBytes);
+  constexpr int kSliceBytes = kMmaK * (kKMajor ? kElementBytes : kBoxRowBytes);
   const uint32_t start = ((boxes & 0x3ffff) >> 4) + slice * (kSliceBytes >> 4);
   return kSwizzle128 << 62 | kToNext8Rows << 32 | (start + uint32_t{kToNextBox << 16});
 }
 
-MOE_INLINE void BeginMmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-MOE_INLINE void CommitMmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+MOE_INLINE void WgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+MOE_INLINE void WgmmaCommit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-MOE_INLINE void AwaitMmas() {
+MOE_INLINE void WgmmaWait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Keeps the compiler from reading the sums before the wait that precedes this.
 template <int kCount>
-MOE_INLINE void Settle(float (&sums)[kCount]) {
+MOE_INLINE void FenceAccumulators(float (&sums)[kCount]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
@@ -52,18 +46,19 @@ MOE_INLINE void Settle(float (&sums)[kCount]) {
 #define MOE_SUMS_16(i) MOE_SUMS_4(i), MOE_SUMS_4(i + 4), MOE_SUMS_4(i + 8), MOE_SUMS_4(i + 12)
 #define MOE_SUMS_64(i) MOE_SUMS_16(i), MOE_SUMS_16(i + 16), MOE_SUMS_16(i + 32), MOE_SUMS_16(i + 48)
 #define MOE_SUMS_128(i) MOE_SUMS_64(i), MOE_SUMS_64(i + 64)
-#define MOE_WGMMA(columns, type, count, a, b, add, a_across, b_across)                              \
+#define MOE_WGMMA(columns, type, count, a, b, add, a_transposed, b_transposed)                              \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;\n"                                 \
                "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." #type "." #type              \
-               " {" MOE_NAMES_##count "}, %" #a ", %" #b ", add, 1, 1, %" #a_across ", %" #b_across "; }" \
+               " {" MOE_NAMES_##count "}, %" #a ", %" #b ", add, 1, 1, %" #a_transposed ", %" #b_transposed "; }" \
                : MOE_SUMS_##count(0)                                                                \
-               : "l"(left), "l"(right), "r"(int{accumulate}), "n"(int{!kLeftDeep}), "n"(int{!kRightDeep}))
+               : "l"(left), "l"(right), "r"(int{accumulate}), "n"(int{!kLeftKMajor}), "n"(int{!kRightKMajor}))
 // clang-format on
 
 // sums (+)= left[64, 16] @ right[16, 2 * kCount]. Of each 8 columns, a thread has two neighbours
 // in row lane / 4 and two in the row 8 below, within its warp's 16 rows.
-template <typename T, bool kLeftDeep, bool kRightDeep, int kCount>
-MOE_INLINE void Mma(float (&sums)[kCount], uint64_t left, uint64_t right, bool accumulate) {
+template <typename T, bool kLeftKMajor, bool kRightKMajor, int kCount>
+MOE_INLINE void Wgmma(float (&sums)[kCount], uint64_t left, uint64_t right, bool accumulate) {
+  static_assert(sizeof(T) == kElementBytes && (kCount == 64 || kCount == 128));
   constexpr bool kHalf = std::is_same_v<T, __half>;
   if constexpr (kCount == 128 && kHalf) {
     MOE_WGMMA(256, f16, 128, 128, 129, 130, 131, 132);

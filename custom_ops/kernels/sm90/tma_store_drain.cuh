@@ -1,5 +1,5 @@
-// The drain for 16-bit weight gradients, which the copy engine takes from the staging. Their tiles
-// can be as short as one step, and then the way out is what takes the time.
+// The drain for 16-bit weight gradients, which TMA stores from the staging. Their tiles can be as
+// short as one step, and then the stores are what takes the time.
 #pragma once
 
 #include "kernels/sm90/drain.cuh"
@@ -9,7 +9,7 @@ namespace paddle_moe::sm90 {
 
 // Takes the place of a StoreEpilogue whose output is one matrix for each group.
 template <typename T>
-struct BulkStore {
+struct TmaOutput {
   using Value = T;
   static constexpr int kParts = 1;
 
@@ -19,24 +19,27 @@ struct BulkStore {
 // A warp's staging holds two boxes, side by side in the output. If the tile is transposed, they lie
 // one below the other, and each warp of the warpgroup has a quarter of their columns.
 template <typename T, bool kTransposed>
-class BulkDrain {
+class TmaStoreDrain {
+  static_assert(kWarpStagingBytes == 2 * kWarpRows * kBoxRowBytes);
+
  public:
-  static constexpr int kTileColumns = 2 * kStripeColumns;
+  static constexpr int kTileN = kWideTileN;
   // The held stripe goes in the second, when the staging is long free.
   static constexpr int kRounds = 2;
   struct Inputs {};
 
-  MOE_INLINE BulkDrain(const BulkStore<T>& store, const Destination&, uint32_t staging, int warp)
+  MOE_INLINE TmaStoreDrain(const TmaOutput<T>& store, const Destination&, uint32_t staging,
+                           int warp)
       : map_(store.map), staging_(staging + warp * kWarpStagingBytes), warp_(warp) {}
 
   // The staging must outlive the copies.
-  MOE_INLINE ~BulkDrain() { AwaitBoxesRead(); }
+  MOE_INLINE ~TmaStoreDrain() { TmaStoreWait(); }
 
   MOE_INLINE void Expect(const Tile&) const {}
   MOE_INLINE bool IsBusy() const { return rounds_left_ > 0; }
 
-  MOE_INLINE void Accept(const float (&sums)[kTileColumns / 2], const Tile& tile) {
-    const int first = kTransposed ? warp_ / kWarpsPerConsumer * kBox : warp_ * kWarpRows;
+  MOE_INLINE void Accept(const float (&sums)[kTileN / 2], const Tile& tile) {
+    const int first = kTransposed ? warp_ / kWarpgroupWarps * kBox : warp_ * kWarpRows;
     at_ = kTransposed ? int3{tile.row + first, tile.column + Member() * 2 * kWarpRows, tile.group}
                       : int3{tile.column, tile.row + first, tile.group};
     rounds_left_ = first < tile.rows ? kRounds : 0;
@@ -52,10 +55,10 @@ class BulkDrain {
   MOE_INLINE void Keep(Inputs) {}
 
  private:
-  MOE_INLINE int Member() const { return warp_ % kWarpsPerConsumer; }
+  MOE_INLINE int Member() const { return warp_ % kWarpgroupWarps; }
 
   MOE_INLINE void Sync() const {
-    kTransposed ? SyncWarpgroup(1 + warp_ / kWarpsPerConsumer) : __syncwarp();
+    kTransposed ? SyncWarpgroup(1 + warp_ / kWarpgroupWarps) : __syncwarp();
   }
 
   MOE_INLINE uint32_t AddressOf(int square) const {
@@ -69,17 +72,17 @@ class BulkDrain {
   }
 
   MOE_INLINE void Send() {
-    AwaitBoxesRead();
+    TmaStoreWait();
     Sync();
     held_.template Store<kTransposed>([&](int square) { return AddressOf(square); });
-    PublishToCopyEngine();
+    FenceAsyncProxy();
     Sync();
     if (ElectOneLane()) {
       const int3 second{at_.x + (kTransposed ? 0 : kBox), at_.y + (kTransposed ? kWarpRows : 0),
                         at_.z};
-      StoreBox(map_, at_, staging_);
-      StoreBox(map_, second, staging_ + kWarpRows * kBoxRowBytes);
-      CommitBoxes();
+      TmaStore(map_, at_, staging_);
+      TmaStore(map_, second, staging_ + kWarpRows * kBoxRowBytes);
+      TmaStoreCommit();
     }
     (kTransposed ? at_.y : at_.x) += kStripeColumns;
   }

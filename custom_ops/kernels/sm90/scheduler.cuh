@@ -2,42 +2,12 @@
 // Every producer warp walks its own copy of the schedule, with all its lanes.
 #pragma once
 
-#include "kernels/sm90/wgmma.cuh"
+#include "kernels/sm90/ptx.cuh"
+#include "kernels/sm90/tile.cuh"
 
 namespace paddle_moe::sm90 {
 
-constexpr int kTileRows = 2 * kBox;
-constexpr int kStepDepth = kBox;
-constexpr int kWarpRows = 16;  // Of a tile, for each consumer warp.
-
-// Blocks work in pairs, step for step, so that both can be sent one copy of the right operand.
-constexpr int kClusterSize = 2;
-MOE_INLINE int ClusterRank() { return blockIdx.x % kClusterSize; }
-
-// What the consumers need to know.
-struct alignas(16) Tile {
-  int32_t group;
-  int32_t row;
-  int32_t rows;
-  int32_t column;
-  int32_t steps;                  // 0 ends the schedule.
-  int32_t warp_rows = kWarpRows;  // How many of each warp's rows are in use.
-  int32_t sums_columns = false;   // One tile of each column does.
-};
-
-struct Work {
-  Tile tile;
-  int32_t begin;  // Of the group's rows, where those are the reduction.
-  int32_t length;
-  bool paired;  // The cluster's other block has the same right operand.
-
-  // The steps end with the group, so the first may start before it, at a negative row.
-  MOE_INLINE int RowOfStep(int step) const {
-    return length - kStepDepth - (tile.steps - 1 - step) * kStepDepth;
-  }
-};
-
-struct Extents {
+struct Problem {
   Groups groups;
   int32_t left_width;
   int32_t columns;  // Of one part of the output.
@@ -51,18 +21,18 @@ MOE_INLINE bool PartnerIsInColumn(unsigned down, unsigned height) {
 }
 
 // Ragged rows. Tiles are numbered down each column of a group, so that neighbours share weights.
-class RowSchedule {
+class VarlenMScheduler {
  public:
   struct Table {};
-  MOE_INLINE static void Prepare(const Extents&, Table&) {}
+  MOE_INLINE static void Prepare(const Problem&, Table&) {}
 
-  MOE_INLINE RowSchedule(const Extents& extents, const Table&) : extents_(extents) {}
+  MOE_INLINE VarlenMScheduler(const Problem& problem, const Table&) : problem_(problem) {}
 
   MOE_INLINE Work Next() {
     const int index = next_index_;
     next_index_ += gridDim.x;
-    while (index >= window_end_ && first_group_ + kWarpSize < extents_.groups.count) Advance();
-    const int steps = CeilDiv(extents_.left_width, kStepDepth);
+    while (index >= window_end_ && first_group_ + kWarpSize < problem_.groups.count) Advance();
+    const int steps = CeilDiv(problem_.left_width, kTileK);
     if (index >= window_end_) {
       // A block keeps in step with its partner even when the last tile is the partner's.
       return {{0, 0, 0, 0, index - ClusterRank() < window_end_ ? steps : 0}};
@@ -70,7 +40,7 @@ class RowSchedule {
     const int lane = __ffs(__ballot_sync(kAllLanes, index < tiles_end_)) - 1;
     const int begin = __shfl_sync(kAllLanes, begin_, lane);
     const int length = __shfl_sync(kAllLanes, length_, lane);
-    const unsigned row_tiles = CeilDiv(length, kTileRows), column_tiles = extents_.column_tiles;
+    const unsigned row_tiles = CeilDiv(length, kTileM), column_tiles = problem_.column_tiles;
     unsigned local = index - __shfl_sync(kAllLanes, tiles_end_, lane) + row_tiles * column_tiles;
 
     // A long group is cut into even bands, whose rows stay in L2 while the columns go by.
@@ -83,29 +53,27 @@ class RowSchedule {
     }
     // Where a pair would split its rows 128 to a few, 96 to the rest shortens the busiest warp's
     // epilogue, and takes no more products.
-    const bool evens = extents_.gathers && length > kTileRows && length <= kTileRows + kBox;
-    const int warp_rows = evens ? kWarpRows * 3 / 4 : kWarpRows;
-    const int rows = kTileRows / kWarpRows * warp_rows;
+    const bool splits_evenly = problem_.gathers && length > kTileM && length <= kTileM + kBox;
+    const int warp_rows = splits_evenly ? kWarpRows * 3 / 4 : kWarpRows;
+    const int rows = kTileM / kWarpRows * warp_rows;
     const int down = local % height, row = (first_tile + down) * rows;
     const Tile tile{first_group_ + lane,
                     begin + row,
                     min(rows, length - row),
-                    static_cast<int>(local / height) * extents_.tile_columns,
+                    static_cast<int>(local / height) * problem_.tile_columns,
                     steps,
                     warp_rows};
     return {tile, 0, 0, PartnerIsInColumn(down, height)};
   }
 
  private:
-  static constexpr unsigned kMaxBand = 24;
-
   // Moves on to the next 32 groups, one for each lane.
   MOE_INLINE void Advance() {
     first_group_ += kWarpSize;
-    const Groups& groups = extents_.groups;
+    const Groups& groups = problem_.groups;
     begin_ = groups.Begin(min(first_group_ + Lane(), groups.count));
     length_ = groups.Begin(min(first_group_ + Lane() + 1, groups.count)) - begin_;
-    tiles_end_ = CeilDiv(length_, kTileRows) * extents_.column_tiles;
+    tiles_end_ = CeilDiv(length_, kTileM) * problem_.column_tiles;
 #pragma unroll
     for (int step = 1; step < kWarpSize; step *= 2) {
       const int earlier = __shfl_up_sync(kAllLanes, tiles_end_, step);
@@ -115,7 +83,7 @@ class RowSchedule {
     window_end_ = __shfl_sync(kAllLanes, tiles_end_, kWarpSize - 1);
   }
 
-  const Extents& extents_;
+  const Problem& problem_;
   int next_index_ = blockIdx.x;
   int first_group_ = -kWarpSize;
   int window_end_ = 0;
@@ -123,28 +91,26 @@ class RowSchedule {
 };
 
 // Ragged reduction. A tile takes as long as its group is, so the longest groups go first and the
-// blocks take turns back and forth, which evens out their totals.
-class SumSchedule {
-  static constexpr int kMaxOrdered = 384;  // What fits. More groups even out by themselves.
-
+// blocks take turns back and forth, which splits_evenly out their totals.
+class VarlenKScheduler {
  public:
   struct Table {
-    int32_t offsets[kMaxOrdered + 1];
-    uint16_t by_length[kMaxOrdered];
+    int32_t offsets[kMaxOrderedGroups + 1];
+    uint16_t by_length[kMaxOrderedGroups];
   };
 
   // Rounded up, since a pair must stay within one group to keep in step.
-  MOE_HOST_DEVICE static unsigned TilesPerGroup(const Extents& extents) {
-    const int tiles = CeilDiv(extents.left_width, kTileRows) * extents.column_tiles;
+  MOE_HOST_DEVICE static unsigned TilesPerGroup(const Problem& problem) {
+    const int tiles = CeilDiv(problem.left_width, kTileM) * problem.column_tiles;
     return CeilDiv(tiles, kClusterSize) * kClusterSize;
   }
 
   // By the whole block.
-  MOE_INLINE static void Prepare(const Extents& extents, Table& table) {
-    const int count = extents.groups.count;
-    if (count > kMaxOrdered) return;
+  MOE_INLINE static void Prepare(const Problem& problem, Table& table) {
+    const int count = problem.groups.count;
+    if (count > kMaxOrderedGroups) return;
     for (int g = threadIdx.x; g <= count; g += blockDim.x)
-      table.offsets[g] = extents.groups.Begin(g);
+      table.offsets[g] = problem.groups.Begin(g);
     __syncthreads();
     const auto length = [&](int g) { return table.offsets[g + 1] - table.offsets[g]; };
     for (int g = threadIdx.x; g < count; g += blockDim.x) {
@@ -156,35 +122,35 @@ class SumSchedule {
     __syncthreads();
   }
 
-  MOE_INLINE SumSchedule(const Extents& extents, const Table& table)
-      : extents_(extents), table_(table) {}
+  MOE_INLINE VarlenKScheduler(const Problem& problem, const Table& table)
+      : problem_(problem), table_(table) {}
 
   MOE_INLINE Work Next() {
     const unsigned rank = ClusterRank(), cluster = blockIdx.x - rank;
     const unsigned turn = wave_ % 2 ? gridDim.x - kClusterSize - cluster : cluster;
     const unsigned index = wave_++ * gridDim.x + turn + rank;
-    const unsigned row_tiles = CeilDiv(extents_.left_width, kTileRows);
-    const unsigned tiles = TilesPerGroup(extents_), place = index / tiles, local = index % tiles;
-    const Groups& groups = extents_.groups;
+    const unsigned row_tiles = CeilDiv(problem_.left_width, kTileM);
+    const unsigned tiles = TilesPerGroup(problem_), place = index / tiles, local = index % tiles;
+    const Groups& groups = problem_.groups;
     if (place >= groups.count) return {};
 
-    const bool ordered = groups.count <= kMaxOrdered;
+    const bool ordered = groups.count <= kMaxOrderedGroups;
     const int group = Uniform(ordered ? table_.by_length[place] : place);
     const auto offset = [&](int g) {
       return Uniform(ordered ? table_.offsets[g] : groups.Begin(g));
     };
     const int begin = offset(group), length = offset(group + 1) - begin;
-    const int down = local % row_tiles, row = down * kTileRows;
-    const int column = local / row_tiles * extents_.tile_columns;
-    const int rows = column < extents_.columns ? min(kTileRows, extents_.left_width - row) : 0;
-    const int steps = max(1, CeilDiv(length, kStepDepth));  // An empty group takes a step of zeros.
+    const int down = local % row_tiles, row = down * kTileM;
+    const int column = local / row_tiles * problem_.tile_columns;
+    const int rows = column < problem_.columns ? min(kTileM, problem_.left_width - row) : 0;
+    const int steps = max(1, CeilDiv(length, kTileK));  // An empty group takes a step of zeros.
     Tile tile{group, row, rows, column, steps};
     tile.sums_columns = down == (place + local / row_tiles) % row_tiles;  // Blocks take turns.
     return {tile, begin, length, PartnerIsInColumn(down, row_tiles)};
   }
 
  private:
-  const Extents& extents_;
+  const Problem& problem_;
   const Table& table_;
   unsigned wave_ = 0;
 };
