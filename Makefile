@@ -18,6 +18,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	find custom_ops -type f | xargs $(BIN)/clang-format --dry-run --Werror
 
 setup: $(VENV)/installed-test

@@ -7,10 +7,11 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_moe import MoE, ops
+from paddle_moe._paddle.fleet import Group
 from paddle_moe.incubate.utils import count_by_gate
+from paddle_moe.ops.collectives import gather_objects
 from paddle_moe.ops.library import native
 from paddle_moe.ops.ranks import ranks_of
-from paddle_moe.ops.transport import gather_objects
 
 from .report import print_table
 from .shapes import SHAPES, Shape
@@ -28,9 +29,7 @@ def report(shapes: list[str]) -> None:
         print_table(f"Bytes sent for each token, {group.nranks} ranks, {dtype}", header, rows)
 
 
-def _row(
-    name: str, shape: Shape, dtype: str, group: dist.communication.group.Group
-) -> list[object]:
+def _row(name: str, shape: Shape, dtype: str, group: Group) -> list[object]:
     paddle.seed(0)
     paddle.set_default_dtype(dtype)
     moe = MoE(shape.d_model, D_HIDDEN, shape.experts, shape.top_k, ep_group=group)

@@ -52,7 +52,7 @@ def dense(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> Peer:
 
 
 def grouped_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
-    return torch._grouped_mm(rows, weight.mT, ends)
+    return torch._grouped_mm(rows, weight.mT, ends)  # noqa: SLF001
 
 
 def looped_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:

@@ -7,13 +7,14 @@ import paddle
 from paddle.device.cuda.graphs import CUDAGraph
 
 from paddle_moe import ops
-from paddle_moe.ops.library import run_op
+from paddle_moe.ops.operator import Operator
 
 from .report import print_table
 from .timing import Step
 from .workload import time_ms
 
 NUM_IDS, NUM_EXPERTS = 2**22, 256
+ASSIGN_POS = Operator("assign_pos")  # It can leave out its wait.
 
 
 def report() -> None:
@@ -43,7 +44,7 @@ def _row(dtype: str, spread: int) -> list[str]:
     copy_ms = _device_ms(lambda: paddle.assign(ids))
     times = [
         _device_ms(lambda: ops.number_count(ids, NUM_EXPERTS)),
-        _device_ms(lambda: run_op("paddle_moe_assign_pos", [ids, cum_count], [False])),
+        _device_ms(lambda: ASSIGN_POS(X=ids, CumCount=cum_count, trims=False)),
         time_ms(lambda: ops.assign_pos(ids, cum_count)),
         _device_ms(lambda: ops.limit_by_capacity(cum_count, quotas, 1)),
         _device_ms(lambda: ops.prune_gate_by_capacity(ids, quotas, NUM_EXPERTS, 1)),

@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import MoE, RouterOptions
+from paddle_moe._paddle.tensors import adopt_values
 
 from .data import Array, decode, random_layer, relative_errors
 from .shapes import Shape
@@ -69,7 +70,7 @@ class Workload:
         self.y_grad = paddle.to_tensor(values["y_grad"])
         self.unit = paddle.to_tensor([1.0], place=paddle.CPUPlace())  # Gives the GPU no work.
         for name, parameter in self.parameters.items():
-            paddle.to_tensor(values[name])._share_underline_tensor_to(parameter)
+            adopt_values(parameter, paddle.to_tensor(values[name]))
 
     def forward(self) -> Tensor:
         """Run the layer, recording for backward only if the shape trains."""

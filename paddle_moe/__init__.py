@@ -1,17 +1,16 @@
 """Mixture-of-Experts for PaddlePaddle. Importing it registers its custom operators."""
 
-from . import requirements  # isort: skip  # noqa: F401
-from . import ops, parallel
-from .aux_loss import set_aux_loss_scale
-from .expert_list import ExpertList
-from .experts import Experts
+from .build import requirements  # isort: skip  # noqa: F401
+from . import moved, ops, parallel  # noqa: F401
+from .experts import ExpertList, Experts, SharedExpertOptions
 from .layer import MoE
-from .monitor import RoutingMonitor, RoutingStats
-from .ops.fused import Routing
-from .router import Router, update_selection_bias
-from .router_options import RouterOptions
-from .shared_expert import SharedExpertOptions
+from .ops.router import Routing
+from .routing.aux_loss import set_aux_loss_scale
+from .routing.monitor import RoutingMonitor, RoutingStats
+from .routing.options import RouterOptions
+from .routing.router import Router, update_selection_bias
 
+__version__ = "0.2.0"
 __all__ = [
     "ExpertList",
     "Experts",

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from paddle import nn
 
-from .compat import TENSOR_TYPES
+from ._paddle.tensors import TENSOR_TYPES
 
 
 def require_tensors(**arguments: object) -> None:

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.communication.group import Group
 
-from .aux_loss import WithAuxLoss, with_gradient_of
+from ._paddle.fleet import Group
+from ._paddle.layers import runs_only
+from ._paddle.tensors import TENSOR_TYPES, is_given
 from .checks import require_tensors
-from .expert_list import ExpertList
-from .experts import Experts
-from .ops import fused
-from .router import Router
-from .router_options import RouterOptions
-from .shared_expert import SharedExpert, SharedExpertOptions
-from .tensor_split import TensorSplit
+from .dispatch.dispatcher import LOCAL, Batch, Dispatcher
+from .dispatch.layer_plan import LayerPlan, PlannedLayer
+from .dispatch.token_split import TokenSplit
+from .experts.bank import ExpertBank
+from .experts.fused import Experts
+from .experts.listed import ExpertList
+from .experts.shared import SharedExpert, SharedExpertOptions
+from .ops.experts import run_layer
+from .ops.link import with_gradient_of
+from .pretrained import load_block
+from .routing.aux_loss import WithAuxLoss
+from .routing.options import RouterOptions
+from .routing.router import Router
+
+Compute = Callable[[Batch], Tensor]
 
 
-class MoE(WithAuxLoss):
+class MoE(WithAuxLoss, PlannedLayer):
     """Sends each token to its `top_k` best experts and sums their weighted outputs.
 
     By default no token is dropped. Results and gradients repeat bit for bit.
@@ -37,7 +47,7 @@ class MoE(WithAuxLoss):
             `(ids, scores, aux_loss)`.
         experts: A function that builds the expert with a given id, in place of the fused ones.
         shared: An expert that every token gets.
-        gemm: "portable" passes over the Hopper kernels.
+        gemm: "portable" skips the Hopper kernels.
 
     Attributes:
         router: The `Router`, or your own.
@@ -79,7 +89,10 @@ class MoE(WithAuxLoss):
         self.shared = None
         if shared is not None:
             self.shared = SharedExpert(d_model, shared, activation, bias, gemm)
-        self._split: TensorSplit | None = None  # Set by `parallel.prepare`.
+        self._split = TokenSplit()
+        if isinstance(router, Router) and router.top_k != top_k:
+            raise ValueError(f"top_k is {top_k}, but the router chooses {router.top_k} experts")
+        _require_fit(self.router, self.experts)
 
     @classmethod
     def from_pretrained(
@@ -98,8 +111,6 @@ class MoE(WithAuxLoss):
             dtype: The type to give the parameters.
             ep_group: The ranks to spread the experts over. Each reads only its own.
         """
-        from .pretrained import load_block  # It builds on this module.
-
         return load_block(cls, folder_or_hub_name, layer, dtype, ep_group)
 
     def forward(
@@ -112,67 +123,91 @@ class MoE(WithAuxLoss):
 
         `mask`, of shape `[...]`, is zero for padding, which gets zeros and counts nowhere.
         """
-        if mask is not None:
-            require_tensors(mask=mask)
-            mask = mask.astype("bool")
-        split, router, experts = self._split, self.router, self.experts
-        if split is None and not return_aux and _can_fuse(router, experts):
-            y = fused.run_layer(x, mask, router._arguments(x, False), experts._arguments())
-            return self._add_shared(y, x, mask)
-        if split is None:
-            ids, scores, aux_loss = self._route(x, return_aux, mask)
-            y = self._mix(x, ids, scores, mask)
-        else:
-            whole_mask, own_mask = None, None
-            if mask is not None:
-                whole_mask = split.whole(mask.unsqueeze(-1)).squeeze(-1)
-                own_mask = split.share_of_input(mask.unsqueeze(-1)).squeeze(-1)
-            ids, scores, aux_loss = self._route(split.whole(x), return_aux, whole_mask)
-            y = self._mix(split.share_of_input(x), split.share(ids), split.share(scores), own_mask)
-            y = split.output(y, x)
+        mask = _checked_mask(return_aux, mask)
+        router, experts, split = self.router, self.experts, self._split
+        _require_fit(router, experts)
+        if not (return_aux or split.is_split) and _are_one_operator(router, experts):
+            y = run_layer(x, mask, router.arguments(x, False), experts.arguments())
+            return y if self.shared is None else y + self.shared(x, mask)
+
+        dispatcher, weights, compute = _steps_of(experts)
+        whole_mask, own_mask = split.masks(mask)
+        ids, scores, aux_loss = self._route(split.gather(x), return_aux, whole_mask)
+        tokens = split.share_of_input(x)
+        started = dispatcher.start(Batch(tokens, split.share(ids), split.share(scores)), weights)
+        shared = None if self.shared is None else self.shared(tokens, own_mask)
+        arrived = dispatcher.finish(started)
+        y = dispatcher.combine(compute(arrived), arrived)
+        y = split.restore(y + shared if is_given(shared) else y, x)
         return (y, aux_loss) if return_aux else y
 
     def gemm_path(self, x: Tensor) -> str:
         """Name the kernels that a dygraph call on `x` gets: "wgmma", "portable" or "blas"."""
         return self.experts.gemm_path(x)
 
+    def follow_plan(self, plan: LayerPlan) -> None:
+        """Called by `parallel.prepare`."""
+        self._split = plan.token_split
+
     def _route(self, x: Tensor, return_aux: bool, mask: Tensor | None) -> tuple[Tensor, ...]:
         router = self.router
         if isinstance(router, Router):
-            if mask is None:  # A subclass need not know of masks.
+            if not is_given(mask):  # A subclass need not know of masks.
                 return router(x, return_aux=return_aux)
             return router(x, return_aux=return_aux, mask=mask)
 
-        decision = router(x) if mask is None else router(x, mask=mask)
+        if is_given(mask):  # Zero times a NaN in the padding would reach the router's gradient.
+            decision = router(paddle.where(mask.unsqueeze(-1), x, paddle.zeros_like(x)), mask=mask)
+        else:
+            decision = router(x)
         if not isinstance(decision, tuple | list) or len(decision) not in (2, 3):
             raise TypeError("router must return (ids, scores) or (ids, scores, aux_loss)")
         ids, scores, aux_loss = (*decision, paddle.zeros([]))[:3]
         require_tensors(ids=ids, scores=scores, aux_loss=aux_loss)
-        if mask is not None:
+        if is_given(mask):
             ids = paddle.where(mask.unsqueeze(-1), ids, paddle.full_like(ids, -1))
         if self.training and not return_aux and not aux_loss.stop_gradient:
             scores = with_gradient_of(aux_loss, self._loss_scale_for(x), scores)
         return ids, scores, aux_loss
 
-    def _mix(self, x: Tensor, ids: Tensor, scores: Tensor, mask: Tensor | None) -> Tensor:
-        return self._add_shared(self.experts(x, ids, scores), x, mask)
 
-    def _add_shared(self, y: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
-        shared = self.shared
-        return y if shared is None else y + shared(x, mask)
+def _checked_mask(return_aux: bool, mask: Tensor | None) -> Tensor | None:
+    if isinstance(return_aux, TENSOR_TYPES):
+        raise TypeError("return_aux must be True or False, got a tensor; pass a mask as mask=")
+    if not is_given(mask):
+        return None
+    require_tensors(mask=mask)
+    return mask.astype("bool")
 
 
-def _can_fuse(router: nn.Layer, experts: nn.Layer) -> bool:
-    """Say whether nothing stands between the router's operator and the experts'."""
+def _require_fit(router: nn.Layer, experts: nn.Layer) -> None:
+    known = isinstance(router, Router) and isinstance(experts, ExpertBank)
+    if known and router.num_experts > experts.num_experts:
+        raise ValueError(
+            f"the router chooses among {router.num_experts} experts, but there are only "
+            f"{experts.num_experts}"
+        )
+
+
+def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
+    """Say whether nothing stands between the router's kernels and the experts'."""
     return (
-        _is_just(router, Router)
-        and _is_just(experts, Experts)
-        and router.options.capacity_factor is None
-        and len(experts.local_experts) == experts.num_experts
+        type(router) is Router
+        and type(experts) is Experts
+        and runs_only(router, Router.forward)
+        and runs_only(experts, Experts.forward)
+        and router.capacity_limit is None
+        and not experts.placement.is_spread
     )
 
 
-def _is_just(layer: nn.Layer, kind: type) -> bool:
-    """Say whether a call of `layer` would run `kind.forward` and nothing else."""
-    has_hooks = len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) > 0
-    return type(layer) is kind and not has_hooks and "forward" not in layer.__dict__
+def _steps_of(experts: nn.Layer) -> tuple[Dispatcher, tuple[Tensor | None, ...], Compute]:
+    """Return their dispatcher, their weights, and how they compute."""
+    if runs_only(experts, ExpertBank.forward):
+        return experts.dispatcher(), experts.weights(), experts.compute
+    # A hook or an override must see the whole call, in which they take these same steps.
+    return LOCAL, (), functools.partial(_call_whole, experts)
+
+
+def _call_whole(experts: nn.Layer, batch: Batch) -> Tensor:
+    return experts(batch.x, batch.ids, batch.scores)

@@ -6,6 +6,8 @@ import pytest
 from support import BACKENDS, DEVICES, PLAIN_BACKENDS
 
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Else Paddle's own float32 products keep 10 bits.
+if not paddle.__version__.startswith(("2.", "3.0.")):
+    os.environ["STRICT_MODE"] = "1"  # `to_static` raises where it would fall back to dygraph.
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -9,14 +9,14 @@
 
 namespace paddle_moe {
 
-inline void Describe(std::ostream& text, const Shape& shape) {
+inline void Print(std::ostream& text, const Shape& shape) {
   text << '[';
   for (size_t i = 0; i < shape.size(); ++i) text << (i ? ", " : "") << shape[i];
   text << ']';
 }
 
 template <typename Part>
-void Describe(std::ostream& text, const Part& part) {
+void Print(std::ostream& text, const Part& part) {
   text << part;
 }
 
@@ -25,7 +25,7 @@ template <typename... Parts>
 void Require(bool condition, const Parts&... message) {
   if (condition) return;
   std::ostringstream text;
-  (Describe(text, message), ...);
+  (Print(text, message), ...);
   PADDLE_THROW(phi::errors::InvalidArgument("%s", text.str()));
 }
 
@@ -88,8 +88,8 @@ inline void RequireReals(const char* name, DataType dtype) {
   Require(IsReal(dtype), name, " must be float16, bfloat16, float32 or float64, got ", dtype);
 }
 
-inline void RequireDtype(const char* name, const Optional<DataType>& dtype, DataType expected) {
-  if (dtype) Require(*dtype == expected, name, " must be ", expected, ", got ", *dtype);
+inline void RequireDtype(const char* name, DataType dtype, DataType expected) {
+  Require(dtype == expected, name, " must be ", expected, ", got ", dtype);
 }
 
 inline void RequireDtypeOfX(const char* name, DataType dtype, DataType x) {

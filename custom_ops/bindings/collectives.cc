@@ -1,8 +1,7 @@
-// Sharing out rows that all ranks of a group hold, joining the shares, and summing over ranks.
-// Unlike Paddle's own, these take uneven and empty shares, and work on gloo in static programs.
-#include "bindings/inference.h"
-#include "bindings/peers.h"
-#include "kernels/dispatch.h"
+// Sharing out rows that all ranks of a group hold, joining the shares, summing over ranks, and the
+// handshake alone. Unlike Paddle's own, these take uneven and empty shares, and work on gloo in
+// static programs.
+#include "comm/handshake.h"
 
 namespace paddle_moe {
 namespace {
@@ -10,121 +9,125 @@ namespace {
 // Consecutive shares of the rows of a tensor of any shape.
 class Shares {
  public:
-  Shares(const Tensor& on_device, const Shape& whole, int group_id)
-      : device_("x", OnGroupsDevice(on_device, group_id)),
-        peers_(device_, group_id),
+  Shares(const Call& call, const Tensor& given, const Shape& whole)
+      : connection_(call, "x", given),
+        given_(connection_.device().Input("x", given)),
+        whole_(WithWidth(whole, given.shape().back())),
         rows_(NumElements(WithWidth(whole, 1))) {}
 
-  Tensor Take(const Tensor& whole) const {
-    const int rank = peers_.rank();
-    const Tensor share = device_.Empty({Size(rank), whole.shape().back()}, whole.dtype());
+  Tensor Take() const {
+    const int rank = connection_.transport().rank();
+    const Tensor share = connection_.device().Empty({Size(rank), whole_.back()}, given_.dtype());
     if (share.numel() == 0) return share;
-    device_.Launch(CopyBytes{Data<char>(whole) + First(rank) * RowBytes(whole), Data(share),
-                             Size(rank) * RowBytes(whole)});
+    connection_.device().Launch(
+        CopyBytes{Data<char>(given_) + First(rank) * RowBytes(given_), Data(share), Bytes(share)});
     return share;
   }
 
-  Tensor Join(const Tensor& share, const Shape& shape) {
-    RequireShape("this rank's share", share.shape(), {Size(peers_.rank()), -1});
-    const Tensor whole = device_.Empty(WithWidth(shape, share.shape()[1]), share.dtype());
-    for (int peer = 0; peer < peers_.size(); ++peer) {
-      peers_.SendRows(peer, share, 0, Size(peers_.rank()));
-      peers_.ReceiveRows(peer, whole, First(peer), Size(peer));
+  Tensor Join() const {
+    Transport& transport = connection_.transport();
+    RequireShape("this rank's share", given_.shape(), {Size(transport.rank()), -1});
+    const Tensor whole = connection_.device().Empty(whole_, given_.dtype());
+    for (int peer = 0; peer < transport.size(); ++peer) {
+      transport.SendRows(peer, given_, 0, Size(transport.rank()));
+      transport.ReceiveRows(peer, whole, First(peer), Size(peer));
     }
-    peers_.Transfer();
+    transport.Transfer();
     return whole;
   }
 
  private:
-  int64_t First(int rank) const { return rows_ * rank / peers_.size(); }
+  int64_t First(int rank) const { return rows_ * rank / connection_.transport().size(); }
   int64_t Size(int rank) const { return First(rank + 1) - First(rank); }
 
-  Device device_;
-  Peers peers_;
+  Connection connection_;
+  Tensor given_;
+  Shape whole_;
   int64_t rows_;
 };
 
 struct TakeShare {
-  static Shapes InferShapes(const Shape& x, int /*group_id*/) {
-    Require(!x.empty(), "x must have shape [..., width], got a scalar");
-    return {{-1, x.back()}};
+  static Shapes InferShapes(const Call& call) {
+    Require(!call.shape("X").empty(), "x must have shape [..., width], got a scalar");
+    return {{-1, call.shape("X").back()}};
   }
 
-  static Dtypes InferDtypes(DataType x) { return {x}; }
+  static Dtypes InferDtypes(const Call& call) { return {call.dtype("X")}; }
 
-  static Tensors Forward(const Tensor& x, int group_id) {
-    InferShapes(x.shape(), group_id);
-    return {Shares(x, x.shape(), group_id).Take(x)};
+  static Tensors Run(const Call& call) {
+    InferShapes(call);
+    return {Shares(call, call.tensor("X"), call.shape("X")).Take()};
   }
 
-  static Tensors Backward(const Tensor& x, const Tensor& grad, int group_id) {
-    return {Shares(grad, x.shape(), group_id).Join(grad, x.shape())};
+  static Tensors Backward(const Call& call) {
+    return {Shares(call, call.tensor("Share@GRAD"), call.shape("X")).Join()};
   }
 };
 
-// The result has the shape of `like`, but for its width.
+// The result has the shape of "Like", but for its width.
 struct JoinShares {
-  static Shapes InferShapes(const Shape& share, const Shape& like, int /*group_id*/) {
-    return {WithWidth(like, share.back())};
+  static Shapes InferShapes(const Call& call) {
+    return {WithWidth(call.shape("Like"), call.shape("Share").back())};
   }
 
-  static Dtypes InferDtypes(DataType share, DataType /*like*/) { return {share}; }
+  static Dtypes InferDtypes(const Call& call) { return {call.dtype("Share")}; }
 
-  static Tensors Forward(const Tensor& share, const Tensor& like, int group_id) {
-    return {Shares(share, like.shape(), group_id).Join(share, like.shape())};
+  static Tensors Run(const Call& call) {
+    return {Shares(call, call.tensor("Share"), call.shape("Like")).Join()};
   }
-
-  static Shapes InferGradShapes(const Shape& grad, int) { return {{-1, grad.back()}}; }
-  static Dtypes InferGradDtypes(DataType grad) { return {grad}; }
 
   // Every rank computes the same from the whole, so each has the whole gradient already.
-  static Tensors Backward(const Tensor& grad, int group_id) {
-    return {Shares(grad, grad.shape(), group_id).Take(grad)};
+  static Tensors Backward(const Call& call) {
+    return {Shares(call, call.tensor("Whole@GRAD"), call.shape("Whole@GRAD")).Take()};
   }
 };
 
 struct SumOverRanks {
-  static Shapes InferShapes(const Shape& x, int /*group_id*/) { return {x}; }
-  static Dtypes InferDtypes(DataType x) { return {x}; }
+  static Shapes InferShapes(const Call& call) { return {call.shape("X")}; }
+  static Dtypes InferDtypes(const Call& call) { return {call.dtype("X")}; }
 
-  static Tensors Forward(const Tensor& x, int group_id) {
-    if (group_id == Peers::kAlone) return {paddle::experimental::assign(x)};
-    const Device device("x", x);
-    const Tensor sum = device.Empty(x.shape(), x.dtype());
-    Peers(device, group_id).AllReduce(x, sum);
+  static Tensors Run(const Call& call) {
+    const Connection connection(call, "x", call.tensor("X"));
+    const Tensor sum = connection.device().Empty(call.shape("X"), call.dtype("X"));
+    connection.transport().AllReduce(connection.device().Input("x", call.tensor("X")), sum);
     return {sum};
   }
 };
 
+// The ranks must agree on the step, the layer, and the width and type of "Rows". Returns, on the
+// host, the most that any rank has of the other two attributes.
+Tensors RunHandshake(const Call& call) {
+  const Connection connection(call, "the rows", call.tensor("Rows"));
+  Header header(call.attribute<std::string>("step"));
+  header.layer = call.attribute<int>("layer");
+  header.width = call.shape("Rows").back(), header.dtype = call.dtype("Rows");
+  header.wants_gradient = call.attribute<bool>("wants_gradient");
+  header.depth = call.attribute<int>("depth");
+  const Headers headers = ShakeHands(connection.transport(), header);
+  return {HostTensor({headers.Most(&Header::wants_gradient)}),
+          HostTensor({headers.Most(&Header::depth)})};
+}
+
+const Operator kTake = Describe<TakeShare>("take_share", {"X"}, kGroupAttributes, {"Share"});
+const GradientOperator kTakeGradient{{"X", paddle::Grad("Share")}, {"X"}, TakeShare::Backward};
+const Operator kJoin =
+    Describe<JoinShares>("join_shares", {"Share", "Like"}, kGroupAttributes, {"Whole"});
+const GradientOperator kJoinGradient{
+    {paddle::Grad("Whole")},
+    {"Share"},
+    JoinShares::Backward,
+    [](const Call& call) { return Shapes{{-1, call.shape("Whole@GRAD").back()}}; },
+    [](const Call& call) { return Dtypes{call.dtype("Whole@GRAD")}; }};
+const Operator kSum = Describe<SumOverRanks>("sum_over_ranks", {"X"}, kGroupAttributes, {"Sum"});
+const Operator kHandshake{
+    "handshake",
+    {"Rows"},
+    Joined({"step: std::string", "layer: int", "wants_gradient: bool", "depth: int"},
+           kGroupAttributes),
+    {"WantsGradient", "Depth"},
+    RunHandshake};
+const bool kRegistered = Register<kTake, &kTakeGradient>() && Register<kJoin, &kJoinGradient>() &&
+                         Register<kSum>() && Register<kHandshake>();
+
 }  // namespace
 }  // namespace paddle_moe
-
-PD_BUILD_OP(paddle_moe_take_share)
-    .Inputs({"X"})
-    .Attrs({MOE_GROUP_ATTRIBUTES})
-    .Outputs({"Share"})
-    .MOE_SET_FUNCTIONS(TakeShare, /*num_outputs=*/1);
-
-PD_BUILD_GRAD_OP(paddle_moe_take_share)
-    .Inputs({"X", paddle::Grad("Share")})
-    .Attrs({MOE_GROUP_ATTRIBUTES})
-    .Outputs({paddle::Grad("X")})
-    .SetKernelFn(PD_KERNEL(paddle_moe::TakeShare::Backward));
-
-PD_BUILD_OP(paddle_moe_join_shares)
-    .Inputs({"Share", "Like"})
-    .Attrs({MOE_GROUP_ATTRIBUTES})
-    .Outputs({"Whole"})
-    .MOE_SET_FUNCTIONS(JoinShares, /*num_outputs=*/1);
-
-PD_BUILD_GRAD_OP(paddle_moe_join_shares)
-    .Inputs({paddle::Grad("Whole")})
-    .Attrs({MOE_GROUP_ATTRIBUTES})
-    .Outputs({paddle::Grad("Share")})
-    .MOE_SET_GRAD_FUNCTIONS(JoinShares);
-
-PD_BUILD_OP(paddle_moe_sum_over_ranks)
-    .Inputs({"X"})
-    .Attrs({MOE_GROUP_ATTRIBUTES})
-    .Outputs({"Sum"})
-    .MOE_SET_FUNCTIONS(SumOverRanks, /*num_outputs=*/1);

@@ -18,9 +18,6 @@ using Shapes = std::vector<Shape>;
 using Dtypes = std::vector<DataType>;
 using Tensors = std::vector<Tensor>;
 
-template <typename T>
-using Optional = paddle::optional<T>;
-
 inline phi::DenseTensor& Dense(const Tensor& tensor) {
   return *static_cast<phi::DenseTensor*>(tensor.impl().get());
 }
@@ -42,11 +39,6 @@ inline Tensor Allocate(const Shape& shape, DataType dtype, const paddle::Place& 
 inline bool IsPresent(const Tensor& tensor) {
   return tensor.defined() && tensor.dtype() != DataType::UNDEFINED &&
          (tensor.initialized() || tensor.numel() == 0);
-}
-
-// Paddle 2.6 crashes on keeping a missing input under `recompute`, so gets an empty one instead.
-inline Optional<Tensor> IfGiven(const Optional<Tensor>& tensor) {
-  return tensor && tensor->numel() > 0 ? tensor : paddle::none;
 }
 
 }  // namespace paddle_moe

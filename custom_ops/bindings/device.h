@@ -8,6 +8,7 @@
 #include "bindings/checks.h"
 #include "bindings/compat.h"
 #include "bindings/cuda/gpu_scope.h"
+#include "kernels/memory.h"
 #include "kernels/reduce.h"
 #include "kernels/routing.h"
 #include "kernels/task.h"
@@ -19,11 +20,6 @@ template <typename T = void>
 T* Data(const Tensor& tensor) {
   if (!tensor.initialized() || tensor.numel() == 0) return nullptr;
   return static_cast<T*>(const_cast<void*>(tensor.data()));
-}
-
-// Null past the end of the list.
-inline void* DataAt(const Tensors& list, size_t i) {
-  return i < list.size() ? Data(list[i]) : nullptr;
 }
 
 inline Integers AsIntegers(const Tensor& tensor) {
@@ -40,16 +36,6 @@ inline Slots AsSlots(const Tensor& ids, int64_t num_experts) {
 
 using Numbers = std::vector<int64_t>;
 
-// Waits for the device, unless the tensor is on the host.
-inline Numbers ReadIntegers(const Tensor& tensor) {
-  if (tensor.numel() == 0) return {};
-  const Tensor on_host = tensor.is_cpu() ? tensor : tensor.copy_to(phi::CPUPlace(), true);
-  const Integers integers = AsIntegers(on_host);
-  Numbers numbers(tensor.numel());
-  for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = integers[i];
-  return numbers;
-}
-
 // Stays on the host, whatever the operator's device.
 inline Tensor HostTensor(const Numbers& numbers) {
   const Shape shape{static_cast<int64_t>(numbers.size())};
@@ -62,42 +48,27 @@ inline int64_t Total(const Numbers& numbers) {
   return std::accumulate(numbers.begin(), numbers.end(), int64_t{0});
 }
 
+inline int64_t Bytes(const Tensor& tensor) { return tensor.numel() * phi::SizeOf(tensor.dtype()); }
+
 inline int64_t RowBytes(const Tensor& rows) {
   return rows.shape().back() * phi::SizeOf(rows.dtype());
 }
 
-inline Shapes ShapesOf(const Tensors& list) {
-  Shapes shapes(list.size());
-  std::transform(list.begin(), list.end(), shapes.begin(), std::mem_fn(&Tensor::shape));
-  return shapes;
-}
-
-inline Dtypes DtypesOf(const Tensors& list) {
-  Dtypes dtypes(list.size());
-  std::transform(list.begin(), list.end(), dtypes.begin(), std::mem_fn(&Tensor::dtype));
-  return dtypes;
-}
-
-inline Optional<Shape> ShapeOf(const Optional<Tensor>& tensor) {
-  return tensor ? Optional<Shape>(tensor->shape()) : paddle::none;
-}
-
-inline Optional<DataType> DtypeOf(const Optional<Tensor>& tensor) {
-  return tensor ? Optional<DataType>(tensor->dtype()) : paddle::none;
-}
-
-// Where one call of an operator runs: the place of its first input.
+// Where one call of an operator runs: the place of its first input. If that is pinned memory, as a
+// DataLoader yields, it runs with its weight, or else on the current GPU.
 class Device {
  public:
-  Device(const char* name, const Tensor& first, [[maybe_unused]] bool portable = false)
+  Device(const char* name, const Tensor& first,
+         [[maybe_unused]] GemmBackend backend = GemmBackend::kAuto, const Tensor* weight = nullptr)
       : name_(name) {
     Require(IsPresent(first), name, " holds no data");
     place_ = first.place();
-    if (first.is_cpu()) return;
-    Require(first.is_gpu(), name, " must be on a CPU or a CUDA GPU, got ", place_);
+    if (first.is_gpu_pinned()) place_ = weight ? weight->place() : paddle::DefaultGPUPlace();
+    if (IsCpu()) return;
+    Require(place_.GetType() == phi::AllocationType::GPU, name,
+            " must be on a CPU or a CUDA GPU, got ", place_);
 #ifdef PADDLE_MOE_WITH_CUDA
     scope_.emplace(place_.GetDeviceId());
-    const GemmBackend backend = portable ? GemmBackend::kPortable : GemmBackend::kAuto;
     gpu_ = {scope_->Stream(first), backend, [this](size_t bytes) {
               const Shape shape{static_cast<int64_t>(bytes)};
               return Data(scratch_.emplace_back(Empty(shape, DataType::UINT8)));
@@ -107,9 +78,15 @@ class Device {
 #endif
   }
 
-  // An input as the kernels need it. Only a view into another tensor is ever copied.
+  Device(const Device&) = delete;  // The scratch allocator points back at it.
+
+  // An input as the kernels need it. Only pinned memory and a misaligned view are ever copied.
   Tensor Input(const char* name, const Tensor& tensor) const {
-    return IsUsable(name, tensor) ? tensor : paddle::experimental::assign(tensor);
+    if (IsUsable(name, tensor)) return tensor;
+    const Tensor copy = Empty(tensor.shape(), tensor.dtype());
+    Launch(CopyBytes{Data(tensor), Data(copy), Bytes(tensor)});
+    if (tensor.is_gpu_pinned()) Launch(WaitForDevice{});  // Its owner may then reuse it.
+    return copy;
   }
 
   // Likewise, just its data. That lasts as long as the tensor and this object do.
@@ -119,25 +96,38 @@ class Device {
   }
 
   template <typename T = void>
-  T* Read(const char* name, const Optional<Tensor>& tensor) const {
+  T* Read(const char* name, const Tensor* tensor) const {
     return tensor ? Read<T>(name, *tensor) : nullptr;
   }
 
   Tensor Empty(const Shape& shape, DataType dtype) const { return Allocate(shape, dtype, place_); }
 
+  Tensor Zeros(const Shape& shape, DataType dtype) const {
+    const Tensor zeros = Empty(shape, dtype);
+    if (zeros.numel() > 0) Launch(ZeroBytes{Data(zeros), Bytes(zeros)});
+    return zeros;
+  }
+
+  // These go through the operator's stream. Paddle's blocking copies use the legacy stream, which
+  // does not wait for that one under `stream_guard`, and otherwise waits for NCCL's as well.
+  template <typename T>
+  Tensor Upload(const std::vector<T>& values) const {
+    const Tensor tensor = Empty({static_cast<int64_t>(values.size() * sizeof(T))}, DataType::UINT8);
+    Launch(CopyBytes{values.data(), Data(tensor), tensor.numel()});
+    return tensor;
+  }
+
+  template <typename T>
+  std::vector<T> Download(const Tensor& tensor) const {
+    std::vector<T> values(Bytes(tensor) / sizeof(T));
+    Launch(CopyBytes{Data(tensor), values.data(), Bytes(tensor)});
+    Launch(WaitForDevice{});
+    return values;
+  }
+
   // Paddle insists on every output, so one that is not needed is there but has no elements.
   Tensor EmptyIf(bool needed, const Shape& shape, DataType dtype) const {
     return Empty(needed ? shape : Shape(std::max<size_t>(shape.size(), 1), 0), dtype);
-  }
-
-  // Paddle does not tell a gradient operator which of its results are wanted, so the caller passes
-  // a mask with one bit for each of the operator's inputs.
-  Tensors NewGradients(const Tensors& inputs, int wanted_grads) const {
-    Tensors grads;
-    for (const Tensor& input : inputs) {
-      grads.push_back(EmptyIf(wanted_grads >> grads.size() & 1, input.shape(), input.dtype()));
-    }
-    return grads;
   }
 
   // The kernels' name for a layer's type, if this device computes in it.
@@ -191,6 +181,7 @@ class Device {
   bool IsUsable(const char* name, const Tensor& tensor) const {
     Require(IsPresent(tensor), name, " holds no data");
     if (tensor.numel() == 0) return true;
+    if (tensor.is_gpu_pinned()) return false;
     Require(tensor.place() == place_, name, " is on ", tensor.place(), " but ", name_, " is on ",
             place_);
     return IsCpu() || reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
@@ -205,5 +196,14 @@ class Device {
   mutable Tensors scratch_;
 #endif
 };
+
+// Waits for the device, unless the tensor is on the host.
+inline Numbers ReadIntegers(const Tensor& tensor) {
+  if (tensor.numel() == 0) return {};
+  const Device device("the counts", tensor);
+  if (tensor.dtype() == DataType::INT64) return device.Download<int64_t>(tensor);
+  const std::vector<int32_t> narrow = device.Download<int32_t>(tensor);
+  return {narrow.begin(), narrow.end()};
+}
 
 }  // namespace paddle_moe

@@ -1,228 +1,229 @@
-// The layer's exchange. `dispatch` takes each token once to every rank that holds one of its
-// experts; `collect` brings the results home and adds them up. Counts come to the host once, in
-// `dispatch`, and the other three passes reuse them.
-#include "kernels/dispatch.h"
-
-#include "bindings/inference.h"
-#include "bindings/peers.h"
+// Takes each token once to every rank that holds one of its experts. `start_dispatch` sorts the
+// tokens and sends the counts off. `finish_dispatch` waits for the peers' counts, and sends the
+// rows.
+#include "bindings/dispatch.h"
 
 namespace paddle_moe {
 namespace {
 
-// One call's parcels: which tokens they are here, and how many go to and come from each rank.
-class Trip {
- public:
-  Trip(const Device& device, Peers& peers, const Tensor& ids, const Tensor& layout,
-       const Tensor& parcel_counts)
-      : device_(device), peers_(peers), ids_(ids), layout_(layout) {
-    const Numbers counts = ReadIntegers(parcel_counts);
-    sent_.assign(counts.begin(), counts.begin() + peers.size());
-    received_.assign(counts.begin() + peers.size(), counts.end());
+using Table = std::vector<int>;
+
+// Every expert's rank, then every expert's local id.
+struct Placement {
+  Placement(const Table& ranks, const Table& local_ids) : table(ranks) {
+    table.insert(table.end(), local_ids.begin(), local_ids.end());
   }
 
-  // Where each slot's parcel lies among those sent, then each parcel's token.
-  static Shape LayoutShape(const Tensor& ids) { return {2, ids.numel()}; }
-  static int32_t* SlotParcels(const Tensor& layout) { return Data<int32_t>(layout); }
-  static int32_t* ParcelTokens(const Tensor& layout) {
-    return SlotParcels(layout) + layout.dims()[1];
+  int32_t num_experts() const { return table.size() / 2; }
+  uint32_t Digest() const {
+    return std::accumulate(table.begin(), table.end(), 0u,
+                           [](uint32_t digest, int entry) { return digest * 1000003u + entry; });
   }
 
-  Tensor NewOutgoing(int64_t width, DataType dtype) const {
-    return device_.Empty({Total(sent_), width}, dtype);
-  }
-
-  // A row for each parcel, from a row for each token.
-  Tensor Pack(const Tensor& tokens) const {
-    const Tensor rows = NewOutgoing(tokens.shape().back(), tokens.dtype());
-    device_.SumRows(tokens, ParcelTokens(layout_), 1, rows);
-    return rows;
-  }
-
-  // For each token, the sum of its parcels' rows.
-  Tensor Unpack(const Tensor& rows) const {
-    const Tensor tokens = device_.Empty(WithWidth(ids_.shape(), rows.shape()[1]), rows.dtype());
-    device_.SumRows(rows, SlotParcels(layout_), ids_.shape().back(), tokens);
-    return tokens;
-  }
-
-  // Experts that ignore their input leave it no gradient, but their peers still wait for one.
-  Tensor OrZeros(const Tensor& grads, const Tensor& like) const {
-    if (IsPresent(grads)) return grads;
-    const Shape shape{Total(received_), like.shape().back()};
-    return shape[0] > 0 ? paddle::full(shape, 0, like.dtype(), device_.place())
-                        : device_.Empty(shape, like.dtype());
-  }
-
-  Tensors Out(const Tensors& parts) const { return Swap(parts, sent_, received_); }
-  Tensors Home(const Tensors& parts) const { return Swap(parts, received_, sent_); }
-
- private:
-  Tensors Swap(const Tensors& parts, const Numbers& leaving, const Numbers& arriving) const {
-    Tensors arrivals;
-    for (const Tensor& part : parts) {
-      RequireShape("the rows to send", part.shape(), {Total(leaving), -1});
-      arrivals.push_back(device_.Empty({Total(arriving), part.shape()[1]}, part.dtype()));
-      peers_.SwapRows(part, leaving, arrivals.back(), arriving);
-    }
-    peers_.Transfer();
-    return arrivals;
-  }
-
-  const Device& device_;
-  Peers& peers_;
-  Tensor ids_, layout_;
-  Numbers sent_, received_;
+  Table table;
 };
 
-struct Plan {
-  Tensor layout;
-  Tensor parcel_counts;  // On the host: sent to each rank, then received from each.
-  Tensor expert_counts;  // On the host: the slots that each of this rank's experts will get.
+struct Started {
+  SendLayout layout;
+  Tensor destinations;  // [2, slots]
+  Tensor headers;
+
+  Destinations AsDestinations() const {
+    return {Data<int32_t>(destinations), Data<int32_t>(destinations) + destinations.dims()[1]};
+  }
 };
 
-Plan PlanTrip(const Device& device, Peers& peers, const Owners& owners, const Tensor& ids) {
-  const int64_t ranks = peers.size(), experts = owners.experts_per_rank;
-  // All that the host must know lies together, for one copy. Of this rank, the offset of the
-  // parcels for each rank and the slots of each expert; then the like from each peer.
-  const int64_t own_size = ranks + 1 + ranks * experts, peer_size = 2 + experts;
-  const Tensor sizes = device.Empty({own_size + ranks * peer_size}, DataType::INT32);
-  int32_t *offsets = Data<int32_t>(sizes), *slot_counts = offsets + ranks + 1;
-
-  const Tensor destinations = device.Empty({ids.numel()}, DataType::INT32);
-  const Tensor layout = device.Empty(Trip::LayoutShape(ids), DataType::INT32);
-  device.Launch(AddressParcels{owners, Data<int32_t>(destinations), owners.slots.size});
-  device.Launch(SortSlots{.slots = AsSlots(destinations, ranks),
-                          .top_k = owners.top_k,
-                          .offsets = offsets,
-                          .row_tokens = {Trip::ParcelTokens(layout)},
-                          .slot_rows = Trip::SlotParcels(layout)});
-  device.Launch(CountSlots{owners.slots, {slot_counts}});
-  for (int peer = 0; peer < ranks; ++peer) {
-    int32_t* from_peer = offsets + own_size + peer * peer_size;
-    peers.Send(peer, offsets + peer, 2 * sizeof(int32_t));
-    peers.Send(peer, slot_counts + peer * experts, experts * sizeof(int32_t));
-    peers.Receive(peer, from_peer, 2 * sizeof(int32_t));
-    peers.Receive(peer, from_peer + 2, experts * sizeof(int32_t));
-  }
-  peers.Transfer();
-
-  const Numbers known = ReadIntegers(sizes);
-  Numbers parcel_counts(2 * ranks), expert_counts(experts);
-  for (int peer = 0; peer < ranks; ++peer) {
-    const int64_t* from_peer = &known[own_size + peer * peer_size];
-    parcel_counts[peer] = known[peer + 1] - known[peer];
-    parcel_counts[ranks + peer] = from_peer[1] - from_peer[0];
-    for (int64_t e = 0; e < experts; ++e) expert_counts[e] += from_peer[2 + e];
-  }
-  return {layout, HostTensor(parcel_counts), HostTensor(expert_counts)};
+void CheckShapes(const Call& call) {
+  Require(!call.shape("X").empty(), "x must have shape [..., d_model], got a scalar");
+  RequireChoices(call.shape("X"), call.shape("Ids"), call.shape("Scores"));
 }
 
-struct Dispatch {
-  static Shapes InferShapes(const Shape& x, const Shape& scores, const Shape& ids,
-                            int experts_per_rank, int /*group_id*/) {
-    Require(!x.empty(), "x must have shape [..., d_model], got a scalar");
-    RequireChoices(x, ids, scores);
-    return {{-1, x.back()}, {-1, ids.back()}, {-1, ids.back()}, {experts_per_rank}, {2, -1}, {-1}};
+void CheckTypes(const Call& call) {
+  RequireChoices(call.dtype("X"), call.dtype("Ids"), call.dtype("Scores"));
+}
+
+Started Start(const Connection& connection, const Call& call, const Placement& placement,
+              Header header) {
+  CheckShapes(call);
+  CheckTypes(call);
+  const Device& device = connection.device();
+  const Tensor ids = device.Input("ids", call.tensor("Ids"));
+  const int32_t num_ranks = connection.transport().size(), num_slots = ids.numel();
+  header.width = call.shape("X").back(), header.dtype = call.dtype("X");
+  header.top_k = ids.shape().back();
+  header.num_experts = placement.num_experts(), header.placement = placement.Digest();
+  const Handshake handshake(connection.transport(), header);
+  const Started started{{device.Empty(SendLayout::ShapeFor(ids), DataType::INT32)},
+                        device.Empty({2, num_slots}, DataType::INT32),
+                        handshake.headers()};
+
+  const Tensor table = device.Upload(placement.table);
+  const Tensor send_ranks = device.Empty({num_slots}, DataType::INT32);
+  const Tensor offsets = device.Empty({num_ranks + 1}, DataType::INT32);
+  const Tensor slot_counts = device.Empty({num_ranks}, DataType::INT32);
+  device.Launch(LookUpDestinations{
+      .slots = AsSlots(ids, placement.num_experts()),
+      .top_k = header.top_k,
+      .placement = {Data<int32_t>(table), Data<int32_t>(table) + placement.num_experts()},
+      .destinations = started.AsDestinations(),
+      .send_ranks = Data<int32_t>(send_ranks),
+      .size = num_slots});
+  device.Launch(SortSlots{.slots = AsSlots(send_ranks, num_ranks),
+                          .top_k = header.top_k,
+                          .offsets = Data<int32_t>(offsets),
+                          .row_tokens = {started.layout.row_tokens()},
+                          .slot_rows = started.layout.slot_rows()});
+  device.Launch(CountSlots{{{started.AsDestinations().ranks}, num_slots, num_ranks},
+                           AsIntegers(slot_counts)});
+  device.Launch(RecordTraffic{Data<int32_t>(offsets), Data<int32_t>(slot_counts),
+                              handshake.first_traffic(), sizeof(Header), num_ranks});
+  handshake.Start();
+  return started;
+}
+
+struct Arrived {
+  Tensor rows, scores, ids;
+  int64_t num_slots = 0;  // Of those ids, the ones that name an expert here.
+  Tensor token_counts;
+  bool wants_gradient;  // Any rank does.
+};
+
+Arrived Finish(const Connection& connection, const Call& call, const Started& started) {
+  const Device& device = connection.device();
+  const Headers headers = Handshake(connection.transport(), started.headers).Finish();
+  device.LayerType(call.dtype("X"));  // Raises on every rank, and not only on those with tokens.
+  const TokenCounts counts = TokenCounts::Of(headers);
+  const AllToAll all_to_all(connection.transport(), call.shape("Ids"), started.layout, counts);
+  const int32_t top_k = call.shape("Ids").back();
+  const Tensor labels = all_to_all.NewOutgoing(top_k, DataType::INT32);
+  device.Launch(LabelSentTokens{started.AsDestinations(), top_k, started.layout.slot_rows(),
+                                Data<int32_t>(labels), int32_t(call.tensor("Ids").numel())});
+  const Tensors here = all_to_all.ToExperts(
+      {all_to_all.Permute(device.Input("x", call.tensor("X"))),
+       all_to_all.Permute(device.Input("scores", call.tensor("Scores"))), labels});
+  Arrived arrived{.rows = here[0],
+                  .scores = here[1],
+                  .ids = here[2],
+                  .token_counts = counts.Encode(),
+                  .wants_gradient = headers.Most(&Header::wants_gradient) != 0};
+  for (const Header& header : headers.received) arrived.num_slots += header.traffic.slots;
+  return arrived;
+}
+
+// A score's gradient is 0 on all of its token's ranks but one, so those too can be summed.
+Tensors Backward(const Call& call) {
+  const Connection connection(call, "x", call.tensor("X"));
+  const AllToAll all_to_all = ResumeAllToAll(connection, call);
+  all_to_all.RequireSameCall("the backward pass of the dispatch");
+  const Tensors grads = all_to_all.FromExperts(
+      {all_to_all.OrZeros(call.tensor("Rows@GRAD"), call.tensor("X")),
+       all_to_all.OrZeros(call.tensor("RowScores@GRAD"), call.tensor("Scores"))});
+  return {all_to_all.Unpermute(grads[0]), all_to_all.Unpermute(grads[1])};
+}
+
+// Of the rows, their scores and their ids, and then the given ones.
+Shapes ArrivingShapes(const Call& call, const Shapes& more) {
+  CheckShapes(call);
+  const int64_t width = call.shape("X").back(), top_k = call.shape("Ids").back();
+  Shapes shapes{{-1, width}, {-1, top_k}, {-1, top_k}};
+  shapes.insert(shapes.end(), more.begin(), more.end());
+  return shapes;
+}
+
+Dtypes ArrivingTypes(const Call& call, const Dtypes& more) {
+  CheckTypes(call);
+  Dtypes dtypes{call.dtype("X"), call.dtype("Scores"), DataType::INT32};
+  dtypes.insert(dtypes.end(), more.begin(), more.end());
+  return dtypes;
+}
+
+constexpr char kStep[] = "the forward pass";
+
+struct StartDispatch {
+  static Shapes InferShapes(const Call& call) {
+    CheckShapes(call);
+    return {{2, -1}, {2, -1}, {-1}};
   }
 
-  static Dtypes InferDtypes(DataType x, DataType scores, DataType ids) {
-    RequireChoices(x, ids, scores);
-    return {x, scores, DataType::INT32, DataType::INT64, DataType::INT32, DataType::INT64};
+  static Dtypes InferDtypes(const Call& call) {
+    CheckTypes(call);
+    return {DataType::INT32, DataType::INT32, DataType::UINT8};
   }
 
-  static Tensors Forward(const Tensor& x, const Tensor& scores, const Tensor& ids,
-                         int experts_per_rank, int group_id) {
-    InferShapes(x.shape(), scores.shape(), ids.shape(), experts_per_rank, group_id);
-    InferDtypes(x.dtype(), scores.dtype(), ids.dtype());
-    const Device device("x", OnGroupsDevice(x, group_id));
-    device.LayerType(x.dtype());  // Raises on every rank, and not only on those with tokens.
-    const Tensor tokens = device.Input("x", x), token_scores = device.Input("scores", scores);
-    const Tensor choices = device.Input("ids", ids);
-    Peers peers(device, group_id);
-    const int32_t top_k = ids.shape().back();
-    const Owners owners{AsSlots(choices, peers.size() * experts_per_rank), top_k, experts_per_rank};
-
-    const Plan plan = PlanTrip(device, peers, owners, choices);
-    const Trip trip(device, peers, choices, plan.layout, plan.parcel_counts);
-    const Tensor labels = trip.NewOutgoing(top_k, DataType::INT32);
-    device.Launch(LabelParcels{owners, Trip::SlotParcels(plan.layout), Data<int32_t>(labels),
-                               owners.slots.size});
-    const Tensors here = trip.Out({trip.Pack(tokens), trip.Pack(token_scores), labels});
-    return {here[0], here[1], here[2], plan.expert_counts, plan.layout, plan.parcel_counts};
-  }
-
-  // A score's gradient is 0 in all of its token's parcels but one, so those too can be summed.
-  static Tensors Backward(const Tensor& x, const Tensor& scores, const Tensor& ids,
-                          const Tensor& layout, const Tensor& parcel_counts,
-                          const Tensor& row_grads, const Tensor& score_grads,
-                          int /*experts_per_rank*/, int group_id) {
-    const Device device("x", OnGroupsDevice(x, group_id));
-    Peers peers(device, group_id);
-    const Trip trip(device, peers, ids, layout, parcel_counts);
-    const Tensors grads =
-        trip.Home({trip.OrZeros(row_grads, x), trip.OrZeros(score_grads, scores)});
-    return {trip.Unpack(grads[0]), trip.Unpack(grads[1])};
+  static Tensors Run(const Call& call) {
+    Header header(kStep);
+    header.layer = call.attribute<int>("layer"), header.d_hidden = call.attribute<int>("d_hidden");
+    header.wants_gradient = call.attribute<bool>("wants_gradient");
+    const Placement placement(call.attribute<Table>("expert_ranks"),
+                              call.attribute<Table>("local_ids"));
+    const Started started = Start(Connection(call, "x", call.tensor("X")), call, placement, header);
+    return {started.layout.tensor, started.destinations, started.headers};
   }
 };
 
-struct Collect {
-  static Shapes InferShapes(const Shape& rows, const Shape& ids, const Shape& /*layout*/,
-                            const Shape& /*parcel_counts*/, int /*group_id*/) {
-    RequireRank("the experts' output", rows, 2);
-    return {WithWidth(ids, rows[1])};
+struct FinishDispatch {
+  static Shapes InferShapes(const Call& call) { return ArrivingShapes(call, {{1}, {-1}, {1}}); }
+
+  static Dtypes InferDtypes(const Call& call) {
+    return ArrivingTypes(call, Dtypes(3, DataType::INT64));
   }
 
-  static Dtypes InferDtypes(DataType rows, DataType, DataType, DataType) { return {rows}; }
-
-  static Tensors Forward(const Tensor& rows, const Tensor& ids, const Tensor& layout,
-                         const Tensor& parcel_counts, int group_id) {
-    const Device device("the experts' output", OnGroupsDevice(rows, group_id));
-    Peers peers(device, group_id);
-    const Trip trip(device, peers, ids, layout, parcel_counts);
-    return {trip.Unpack(trip.Home({rows})[0])};
-  }
-
-  static Shapes InferGradShapes(const Shape&, const Shape&, const Shape&, const Shape& y_grad,
-                                int) {
-    return {{-1, y_grad.back()}};
-  }
-
-  static Dtypes InferGradDtypes(DataType, DataType, DataType, DataType y_grad) { return {y_grad}; }
-
-  static Tensors Backward(const Tensor& ids, const Tensor& layout, const Tensor& parcel_counts,
-                          const Tensor& y_grad, int group_id) {
-    const Device device("the gradient of y", OnGroupsDevice(y_grad, group_id));
-    RequireShape("the gradient of y", y_grad.shape(), WithWidth(ids.shape(), -1));
-    Peers peers(device, group_id);
-    const Trip trip(device, peers, ids, layout, parcel_counts);
-    return trip.Out({trip.Pack(device.Input("the gradient of y", y_grad))});
+  static Tensors Run(const Call& call) {
+    const Arrived arrived =
+        Finish(Connection(call, "x", call.tensor("X")), call,
+               {{call.tensor("Layout")}, call.tensor("Destinations"), call.tensor("Headers")});
+    return {arrived.rows,         arrived.scores,
+            arrived.ids,          HostTensor({arrived.num_slots}),
+            arrived.token_counts, HostTensor({arrived.wants_gradient})};
   }
 };
+
+// Both steps at once, for experts that are spread evenly and in order. Only models that the first
+// release exported use it, and they read no more of "ExpertCounts" than its sum.
+struct EvenDispatch {
+  static Shapes InferShapes(const Call& call) {
+    return ArrivingShapes(call, {{call.attribute<int>("experts_per_rank")}, {2, -1}, {-1}});
+  }
+
+  static Dtypes InferDtypes(const Call& call) {
+    return ArrivingTypes(call, {DataType::INT64, DataType::INT32, DataType::INT64});
+  }
+
+  static Tensors Run(const Call& call) {
+    const Connection connection(call, "x", call.tensor("X"));
+    const int per_rank = call.attribute<int>("experts_per_rank");
+    Table ranks, local_ids;
+    for (int expert = 0; expert < per_rank * connection.transport().size(); ++expert) {
+      ranks.push_back(expert / per_rank), local_ids.push_back(expert % per_rank);
+    }
+    const Started started = Start(connection, call, {ranks, local_ids}, Header(kStep));
+    const Arrived arrived = Finish(connection, call, started);
+    Numbers counts(per_rank);
+    counts.front() = arrived.num_slots;
+    return {arrived.rows,       arrived.scores,        arrived.ids,
+            HostTensor(counts), started.layout.tensor, arrived.token_counts};
+  }
+};
+
+const Operator kStart =
+    Describe<StartDispatch>("start_dispatch", {"X", "Scores", "Ids"},
+                            Joined({"expert_ranks: std::vector<int>", "local_ids: std::vector<int>",
+                                    "layer: int", "d_hidden: int", "wants_gradient: bool"},
+                                   kGroupAttributes),
+                            {"Layout", "Destinations", "Headers"});
+// The last three outputs are on the host.
+const Operator kFinish = Describe<FinishDispatch>(
+    "finish_dispatch", {"X", "Scores", "Ids", "Layout", "Destinations", "Headers"},
+    kGroupAttributes, {"Rows", "RowScores", "RowIds", "NumSlots", kTokenCounts, "WantsGradient"});
+const Operator kEven = Describe<EvenDispatch>(
+    "dispatch", {"X", "Scores", "Ids"}, Joined({"experts_per_rank: int"}, kGroupAttributes),
+    {"Rows", "RowScores", "RowIds", "ExpertCounts", "Layout", kTokenCounts});
+const GradientOperator kGradient{
+    {"X", "Scores", "Ids", "Layout", kTokenCounts, paddle::Grad("Rows"), paddle::Grad("RowScores")},
+    {"X", "Scores"},
+    Backward};
+const bool kRegistered =
+    Register<kStart>() && Register<kFinish, &kGradient>() && Register<kEven, &kGradient>();
 
 }  // namespace
 }  // namespace paddle_moe
-
-PD_BUILD_OP(paddle_moe_dispatch)
-    .Inputs({"X", "Scores", "Ids"})
-    .Attrs({"experts_per_rank: int", MOE_GROUP_ATTRIBUTES})
-    .Outputs({"Rows", "RowScores", "RowIds", "ExpertCounts", "Layout", "ParcelCounts"})
-    .MOE_SET_FUNCTIONS(Dispatch, /*num_outputs=*/6);
-
-PD_BUILD_GRAD_OP(paddle_moe_dispatch)
-    .Inputs({"X", "Scores", "Ids", "Layout", "ParcelCounts", paddle::Grad("Rows"),
-             paddle::Grad("RowScores")})
-    .Attrs({"experts_per_rank: int", MOE_GROUP_ATTRIBUTES})
-    .Outputs({paddle::Grad("X"), paddle::Grad("Scores")})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Dispatch::Backward));
-
-PD_BUILD_OP(paddle_moe_collect)
-    .Inputs({"Rows", "Ids", "Layout", "ParcelCounts"})
-    .Attrs({MOE_GROUP_ATTRIBUTES})
-    .Outputs({"Y"})
-    .MOE_SET_FUNCTIONS(Collect, /*num_outputs=*/1);
-
-PD_BUILD_GRAD_OP(paddle_moe_collect)
-    .Inputs({"Ids", "Layout", "ParcelCounts", paddle::Grad("Y")})
-    .Attrs({MOE_GROUP_ATTRIBUTES})
-    .Outputs({paddle::Grad("Rows")})
-    .MOE_SET_GRAD_FUNCTIONS(Collect);

@@ -2,8 +2,7 @@
 //
 // Counts are numbered rank * experts + expert. At home, rows are sorted by that number; with their
 // experts, they are sorted by expert and then by the rank that sent them.
-#include "bindings/inference.h"
-#include "bindings/peers.h"
+#include "comm/handshake.h"
 
 namespace paddle_moe {
 namespace {
@@ -15,16 +14,16 @@ struct Counts {
   Numbers global;  // Of the rows that each rank has for each of this rank's experts.
 };
 
-void RequireLikeSizes(Peers& peers, const Tensor& x, const Counts& counts) {
+void RequireLikeSizes(Transport& transport, const Tensor& x, const Counts& counts) {
   enum { kLocalLength, kGlobalLength, kWidth, kDtype };
-  const auto sizes = peers.AllGather({static_cast<int64_t>(counts.local.size()),
-                                      static_cast<int64_t>(counts.global.size()), x.shape()[1],
-                                      static_cast<int64_t>(x.dtype())});
+  const auto sizes = transport.AllGather({static_cast<int64_t>(counts.local.size()),
+                                          static_cast<int64_t>(counts.global.size()), x.shape()[1],
+                                          static_cast<int64_t>(x.dtype())});
   const Numbers& first = sizes[0];
-  Require(first[kLocalLength] > 0 && first[kLocalLength] % peers.size() == 0,
-          "the length of local_count must be a positive multiple of the group's ", peers.size(),
+  Require(first[kLocalLength] > 0 && first[kLocalLength] % transport.size() == 0,
+          "the length of local_count must be a positive multiple of the group's ", transport.size(),
           " rank(s), got ", first[kLocalLength]);
-  for (int rank = 0; rank < peers.size(); ++rank) {
+  for (int rank = 0; rank < transport.size(); ++rank) {
     const Numbers& size = sizes[rank];
     Require(size[kLocalLength] == first[kLocalLength] && size[kGlobalLength] == first[kLocalLength],
             "local_count and global_count must have one length on all ranks: rank 0's local_count "
@@ -38,15 +37,16 @@ void RequireLikeSizes(Peers& peers, const Tensor& x, const Counts& counts) {
 }
 
 // Every rank checks every rank's counts, so that all raise alike and none is left waiting.
-void RequireAgreement(Peers& peers, const Tensor& x, const Counts& counts, Direction direction) {
-  RequireLikeSizes(peers, x, counts);
+void RequireAgreement(Transport& transport, const Tensor& x, const Counts& counts,
+                      Direction direction) {
+  RequireLikeSizes(transport, x, counts);
   Numbers record = counts.local;
   record.insert(record.end(), counts.global.begin(), counts.global.end());
   record.push_back(x.shape()[0]);
-  const auto records = peers.AllGather(record);
-  const int64_t length = counts.local.size(), experts = length / peers.size();
+  const auto records = transport.AllGather(record);
+  const int64_t length = counts.local.size(), experts = length / transport.size();
 
-  for (int rank = 0; rank < peers.size(); ++rank) {
+  for (int rank = 0; rank < transport.size(); ++rank) {
     int64_t totals[2] = {};
     const char* names[] = {"local_count", "global_count"};
     for (int64_t i = 0; i < 2 * length; ++i) {
@@ -59,7 +59,7 @@ void RequireAgreement(Peers& peers, const Tensor& x, const Counts& counts, Direc
     Require(totals[of_x] == records[rank].back(), names[of_x], " on rank ", rank, " sums to ",
             totals[of_x], ", but x there has ", records[rank].back(), " rows");
   }
-  for (int rank = 0; rank < peers.size(); ++rank) {
+  for (int rank = 0; rank < transport.size(); ++rank) {
     for (int64_t i = 0; i < length; ++i) {
       const int64_t peer = i / experts, at = rank * experts + i % experts;
       Require(records[rank][i] == records[peer][length + at], "local_count[", i, "] on rank ", rank,
@@ -69,89 +69,87 @@ void RequireAgreement(Peers& peers, const Tensor& x, const Counts& counts, Direc
   }
 }
 
-Tensor Move(const Device& device, Peers& peers, const Tensor& x, const Counts& counts,
-            Direction direction) {
+Tensor Move(Transport& transport, const Tensor& given, const Counts& counts, Direction direction) {
+  const Device& device = transport.device();
+  const Tensor x = device.Input("x", given);
   const bool leaves_home = direction == Direction::kToExperts;
   const int64_t rows = Total(leaves_home ? counts.global : counts.local);
   const Tensor moved = device.Empty({rows, x.shape()[1]}, x.dtype());
   const auto queue = [&](bool sends, int peer, int64_t& first, int64_t count) {
-    sends ? peers.SendRows(peer, x, first, count) : peers.ReceiveRows(peer, moved, first, count);
+    sends ? transport.SendRows(peer, x, first, count)
+          : transport.ReceiveRows(peer, moved, first, count);
     first += count;
   };
-  const int64_t length = counts.local.size(), experts = length / peers.size();
+  const int64_t length = counts.local.size(), experts = length / transport.size();
   for (int64_t i = 0, at_home = 0, with_experts = 0; i < length; ++i) {
-    const int64_t sender = i % peers.size(), expert = i / peers.size();
+    const int64_t sender = i % transport.size(), expert = i / transport.size();
     queue(leaves_home, i / experts, at_home, counts.local[i]);
     queue(!leaves_home, sender, with_experts, counts.global[sender * experts + expert]);
   }
-  peers.Transfer();
+  transport.Transfer();
   return moved;
+}
+
+Tensors Checked(const Call& call, const std::string& step, const Tensor& x, Direction direction) {
+  const Connection connection(call, "x", x);
+  const Counts counts{ReadIntegers(call.tensor("LocalCount")),
+                      ReadIntegers(call.tensor("GlobalCount"))};
+  ShakeHands(connection.transport(), Header(step));
+  RequireAgreement(connection.transport(), x, counts, direction);
+  return {Move(connection.transport(), x, counts, direction)};
 }
 
 template <Direction kDirection>
 struct Exchange {
-  static Shapes InferShapes(const Shape& x, const Shape& local_count, const Shape& global_count,
-                            int /*group_id*/) {
-    RequireRank("x", x, 2);
-    RequireRank("local_count", local_count, 1);
-    RequireRank("global_count", global_count, 1);
-    return {{-1, x[1]}};
+  static constexpr bool kLeavesHome = kDirection == Direction::kToExperts;
+  static std::string Name() { return kLeavesHome ? "global_scatter" : "global_gather"; }
+
+  static Shapes InferShapes(const Call& call) {
+    RequireRank("x", call.shape("X"), 2);
+    RequireRank("local_count", call.shape("LocalCount"), 1);
+    RequireRank("global_count", call.shape("GlobalCount"), 1);
+    return {{-1, call.shape("X")[1]}};
   }
 
-  static Dtypes InferDtypes(DataType x, DataType local_count, DataType global_count) {
+  static Dtypes InferDtypes(const Call& call) {
+    const DataType x = call.dtype("X");
     Require(IsReal(x) || IsInteger(x), "x must be of a float type, int32 or int64, got ", x);
-    RequireIntegers("local_count", local_count);
-    RequireIntegers("global_count", global_count);
+    RequireIntegers("local_count", call.dtype("LocalCount"));
+    RequireIntegers("global_count", call.dtype("GlobalCount"));
     return {x};
   }
 
-  static Tensors Forward(const Tensor& x, const Tensor& local_count, const Tensor& global_count,
-                         int group_id) {
-    InferShapes(x.shape(), local_count.shape(), global_count.shape(), group_id);
-    InferDtypes(x.dtype(), local_count.dtype(), global_count.dtype());
-    const Device device("x", OnGroupsDevice(x, group_id));
-    Peers peers(device, group_id);
-    const Counts counts{ReadIntegers(local_count), ReadIntegers(global_count)};
-    RequireAgreement(peers, x, counts, kDirection);
-    return {Move(device, peers, x, counts, kDirection)};
+  static Tensors Run(const Call& call) {
+    InferShapes(call);
+    InferDtypes(call);
+    return Checked(call, Name(), call.tensor("X"), kDirection);
   }
 
-  static Shapes InferGradShapes(const Shape&, const Shape&, const Shape& grad, int) {
-    return {{-1, grad[1]}};
-  }
-
-  static Dtypes InferGradDtypes(DataType, DataType, DataType grad) { return {grad}; }
-
-  static Tensors Backward(const Tensor& local_count, const Tensor& global_count, const Tensor& grad,
-                          int group_id) {
-    const Device device("the gradient", OnGroupsDevice(grad, group_id));
-    Peers peers(device, group_id);
-    const Counts counts{ReadIntegers(local_count), ReadIntegers(global_count)};
-    const bool went_home = kDirection == Direction::kHome;
-    RequireShape("the gradient", grad.shape(),
-                 {Total(went_home ? counts.local : counts.global), -1});
-    return {
-        Move(device, peers, grad, counts, went_home ? Direction::kToExperts : Direction::kHome)};
+  static Tensors Backward(const Call& call) {
+    return Checked(call, "the backward pass of " + Name(), call.tensor("Moved@GRAD"),
+                   kLeavesHome ? Direction::kHome : Direction::kToExperts);
   }
 };
 
 using Scatter = Exchange<Direction::kToExperts>;
 using Gather = Exchange<Direction::kHome>;
 
+template <typename Op>
+GradientOperator GradientOf() {
+  return {{"LocalCount", "GlobalCount", paddle::Grad("Moved")},
+          {"X"},
+          Op::Backward,
+          [](const Call& call) { return Shapes{{-1, call.shape("Moved@GRAD")[1]}}; },
+          [](const Call& call) { return Dtypes{call.dtype("Moved@GRAD")}; }};
+}
+
+const Names kInputs{"X", "LocalCount", "GlobalCount"};
+const Operator kScatter = Describe<Scatter>("global_scatter", kInputs, kGroupAttributes, {"Moved"});
+const Operator kGather = Describe<Gather>("global_gather", kInputs, kGroupAttributes, {"Moved"});
+const GradientOperator kScatterGradient = GradientOf<Scatter>();
+const GradientOperator kGatherGradient = GradientOf<Gather>();
+const bool kRegistered =
+    Register<kScatter, &kScatterGradient>() && Register<kGather, &kGatherGradient>();
+
 }  // namespace
 }  // namespace paddle_moe
-
-#define MOE_REGISTER_EXCHANGE(name, Name)                           \
-  PD_BUILD_OP(name)                                                 \
-      .Inputs({"X", "LocalCount", "GlobalCount"})                   \
-      .Attrs({MOE_GROUP_ATTRIBUTES})                                \
-      .Outputs({"Moved"})                                           \
-      .MOE_SET_FUNCTIONS(Name, /*num_outputs=*/1);                  \
-  PD_BUILD_GRAD_OP(name)                                            \
-      .Inputs({"LocalCount", "GlobalCount", paddle::Grad("Moved")}) \
-      .Attrs({MOE_GROUP_ATTRIBUTES})                                \
-      .Outputs({paddle::Grad("X")})                                 \
-      .MOE_SET_GRAD_FUNCTIONS(Name)
-
-MOE_REGISTER_EXCHANGE(paddle_moe_global_scatter, Scatter);
-MOE_REGISTER_EXCHANGE(paddle_moe_global_gather, Gather);

@@ -8,20 +8,22 @@ namespace paddle_moe {
 namespace {
 
 // A layout holds each row's score, each row's token, each slot's row, and the groups' offsets.
-int64_t ScoreWords(const ExpertBank& bank) { return bank.dtype == DataType::FLOAT64 ? 2 : 1; }
+int64_t ScoreWords(const ExpertWeights& weights) {
+  return weights.dtype == DataType::FLOAT64 ? 2 : 1;
+}
 
 }  // namespace
 
-int64_t LayoutWords(const ExpertBank& bank, int32_t num_slots, int32_t num_rows) {
-  return (ScoreWords(bank) + 1) * num_rows + num_slots + bank.num_experts + 1;
+int64_t LayoutWords(const ExpertWeights& weights, int32_t num_slots, int32_t num_rows) {
+  return (ScoreWords(weights) + 1) * num_rows + num_slots + weights.num_experts + 1;
 }
 
-int32_t RowsInLayout(const ExpertBank& bank, int32_t num_slots, int64_t words) {
-  return (words - LayoutWords(bank, num_slots, 0)) / (ScoreWords(bank) + 1);
+int32_t RowsInLayout(const ExpertWeights& weights, int32_t num_slots, int64_t words) {
+  return (words - LayoutWords(weights, num_slots, 0)) / (ScoreWords(weights) + 1);
 }
 
 int32_t* ExpertPass::row_tokens() const {
-  return kept_.layout + ScoreWords(bank_) * batch_.num_rows;
+  return kept_.layout + ScoreWords(weights_) * batch_.num_rows;
 }
 
 Tensor ExpertPass::Forward(const Shape& shape) const {
@@ -33,14 +35,14 @@ Tensor ExpertPass::Forward(const Shape& shape) const {
                            .slot_rows = slot_rows(),
                            .scores = {batch_.scores, is_wide},
                            .row_scores = {row_scores(), is_wide}});
-  const Tensor activated = ProjectUp(kept_.pre_activation), rows = NewRows(bank_.d_model);
+  const Tensor activated = ProjectUp(kept_.pre_activation), rows = NewRows(weights_.d_model);
   device_.Launch(Project{.dtype = dtype_,
                          .groups = groups(),
-                         .input = {Data(activated), bank_.d_hidden},
-                         .weights = {bank_.down_weight, bank_.d_model},
-                         .bias = bank_.down_bias,
+                         .input = {Data(activated), weights_.d_hidden},
+                         .weights = {weights_.down.weight, weights_.d_model},
+                         .bias = weights_.down.bias,
                          .output = Data(rows)});
-  const Tensor y = device_.Empty(shape, bank_.dtype);
+  const Tensor y = device_.Empty(shape, weights_.dtype);
   SumOverSlots(rows, batch_.scores, nullptr, Data(y));
   return y;
 }
@@ -50,23 +52,23 @@ void ExpertPass::Backward(const void* y_grad, const ExpertGrads& grads,
   Tensor recomputed;
   void* pre_activation = kept_.pre_activation;
   if (!pre_activation) {
-    recomputed = NewRows(bank_.d_up());
+    recomputed = NewRows(weights_.d_up());
     pre_activation = Data(recomputed);
     ProjectUp(pre_activation);
   }
   const Tensor pre_activation_grads = BackpropDown(ByToken(y_grad), pre_activation, grads);
   const Tensor x_grad_so_far = through_scores ? through_scores() : Tensor();
-  BackpropUp({Data(pre_activation_grads), bank_.d_up()}, Data(x_grad_so_far), grads);
+  BackpropUp({Data(pre_activation_grads), weights_.d_up()}, Data(x_grad_so_far), grads);
 }
 
 Tensor ExpertPass::ProjectUp(void* pre_activation) const {
-  const Tensor activated = NewRows(bank_.d_hidden);
+  const Tensor activated = NewRows(weights_.d_hidden);
   device_.Launch(ProjectAndActivate{.dtype = dtype_,
                                     .groups = groups(),
                                     .input = ByToken(batch_.x),
-                                    .weights = {bank_.up_weight, bank_.d_up()},
-                                    .bias = bank_.up_bias,
-                                    .activation = bank_.activation,
+                                    .weights = {weights_.up.weight, weights_.d_up()},
+                                    .bias = weights_.up.bias,
+                                    .activation = weights_.activation,
                                     .pre_activation = pre_activation,
                                     .activated = Data(activated)});
   return activated;
@@ -74,16 +76,17 @@ Tensor ExpertPass::ProjectUp(void* pre_activation) const {
 
 Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
                                 const ExpertGrads& grads) const {
-  const int32_t num_parts = CeilDiv(bank_.d_hidden, kScorePartWidth);
-  const Tensor pre_activation_grads = NewRows(bank_.d_up()),
-               scored_activated = NewRows(bank_.d_hidden);
-  const Tensor score_grad_parts = device_.Empty({batch_.num_rows, num_parts}, Widened(bank_.dtype));
+  const int32_t num_parts = CeilDiv(weights_.d_hidden, kScorePartWidth);
+  const Tensor pre_activation_grads = NewRows(weights_.d_up()),
+               scored_activated = NewRows(weights_.d_hidden);
+  const Tensor score_grad_parts =
+      device_.Empty({batch_.num_rows, num_parts}, Widened(weights_.dtype));
   device_.Launch(
       BackpropActivation{.dtype = dtype_,
                          .groups = groups(),
                          .output_grads = y_grads,
-                         .weights = {bank_.down_weight, bank_.d_hidden, /*transposed=*/true},
-                         .activation = bank_.activation,
+                         .weights = {weights_.down.weight, weights_.d_hidden, /*transposed=*/true},
+                         .activation = weights_.activation,
                          .pre_activation = pre_activation,
                          .row_scores = row_scores(),
                          .pre_activation_grads = Data(pre_activation_grads),
@@ -96,44 +99,44 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
                                  .slot_rows = slot_rows(),
                                  .parts = Data(score_grad_parts),
                                  .num_parts = num_parts,
-                                 .output_grads = {y_grads.data, bank_.d_model},
-                                 .bias = bank_.down_bias,
+                                 .output_grads = {y_grads.data, weights_.d_model},
+                                 .bias = weights_.down.bias,
                                  .score_grads = grads.scores});
   }
-  if (grads.down_bias) {
-    device_.Launch(BiasGradient{dtype_, groups(), y_grads, row_scores(), grads.down_bias});
+  if (grads.down.bias) {
+    device_.Launch(BiasGradient{dtype_, groups(), y_grads, row_scores(), grads.down.bias});
   }
-  if (grads.down_weight) {
+  if (grads.down.weight) {
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups(),
                                   .tokens = y_grads,
-                                  .rows = {Data(scored_activated), bank_.d_hidden},
-                                  .output = grads.down_weight,
+                                  .rows = {Data(scored_activated), weights_.d_hidden},
+                                  .output = grads.down.weight,
                                   .transposed = true,
-                                  .adds = grads.adds_to_weights});
+                                  .adds = grads.down.adds_to_weight});
   }
   return pre_activation_grads;
 }
 
 void ExpertPass::BackpropUp(Rows pre_activation_grads, const void* x_grad_so_far,
                             const ExpertGrads& grads) const {
-  if (grads.up_weight) {
+  if (grads.up.weight) {
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups(),
                                   .tokens = ByToken(batch_.x),
                                   .rows = pre_activation_grads,
-                                  .output = grads.up_weight,
-                                  .adds = grads.adds_to_weights,
-                                  .row_sums = grads.up_bias});
-  } else if (grads.up_bias) {
-    device_.Launch(BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, grads.up_bias});
+                                  .output = grads.up.weight,
+                                  .adds = grads.up.adds_to_weight,
+                                  .row_sums = grads.up.bias});
+  } else if (grads.up.bias) {
+    device_.Launch(BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, grads.up.bias});
   }
   if (grads.x) {
-    const Tensor rows = NewRows(bank_.d_model);
+    const Tensor rows = NewRows(weights_.d_model);
     device_.Launch(Project{.dtype = dtype_,
                            .groups = groups(),
                            .input = pre_activation_grads,
-                           .weights = {bank_.up_weight, bank_.d_model, /*transposed=*/true},
+                           .weights = {weights_.up.weight, weights_.d_model, /*transposed=*/true},
                            .output = Data(rows)});
     SumOverSlots(rows, nullptr, x_grad_so_far, grads.x);
   }
@@ -144,7 +147,7 @@ void ExpertPass::SumOverSlots(const Tensor& rows, const void* scores, const void
   device_.Launch(Combine{.dtype = dtype_,
                          .num_tokens = batch_.num_slots / batch_.top_k,
                          .top_k = batch_.top_k,
-                         .width = bank_.d_model,
+                         .width = weights_.d_model,
                          .rows = Data(rows),
                          .slot_rows = slot_rows(),
                          .scores = scores,

@@ -3,26 +3,9 @@
 
 #include <functional>
 
-#include "bindings/device.h"
-#include "kernels/activation.h"
+#include "bindings/weights.h"
 
 namespace paddle_moe {
-
-// The parameters, or their gradients. The biases may be null.
-struct ExpertParameters {
-  void* up_weight;    // [E, D, parts * N]
-  void* down_weight;  // [E, N, D]
-  void* up_bias;      // [E, parts * N]
-  void* down_bias;    // [E, D]
-};
-
-struct ExpertBank : ExpertParameters {
-  DataType dtype;
-  Activation activation;
-  int32_t num_experts, d_hidden, d_model;
-
-  int32_t d_up() const { return activation.Parts() * d_hidden; }
-};
 
 // Tokens, and the experts that they chose.
 struct Batch {
@@ -39,14 +22,14 @@ struct Kept {
   int32_t* layout;       // The results of SortSlots, in `LayoutWords`.
 };
 
-int64_t LayoutWords(const ExpertBank& bank, int32_t num_slots, int32_t num_rows);
-int32_t RowsInLayout(const ExpertBank& bank, int32_t num_slots, int64_t words);
+int64_t LayoutWords(const ExpertWeights& weights, int32_t num_slots, int32_t num_rows);
+int32_t RowsInLayout(const ExpertWeights& weights, int32_t num_slots, int64_t words);
 
 // Null for each that is not wanted.
-struct ExpertGrads : ExpertParameters {
+struct ExpertGrads {
+  ProductGrads up, down;
   void* x;
   void* scores;
-  bool adds_to_weights = false;  // The two weights' gradients are wide, and are added to.
 };
 
 // Called once the scores have their gradients. Returns what x's gradient gets by way of those.
@@ -54,12 +37,13 @@ using ThroughScores = std::function<Tensor()>;
 
 class ExpertPass {
  public:
-  ExpertPass(const Device& device, const ExpertBank& bank, const Batch& batch, const Kept& kept)
+  ExpertPass(const Device& device, const ExpertWeights& weights, const Batch& batch,
+             const Kept& kept)
       : device_(device),
-        bank_(bank),
+        weights_(weights),
         batch_(batch),
         kept_(kept),
-        dtype_(device.LayerType(bank.dtype)) {}
+        dtype_(device.LayerType(weights.dtype)) {}
 
   // Fills what is kept, and returns y.
   Tensor Forward(const Shape& shape) const;
@@ -81,14 +65,14 @@ class ExpertPass {
   int32_t* offsets() const { return slot_rows() + batch_.num_slots; }
 
   Tensor NewRows(int32_t width) const {
-    return device_.Empty({batch_.num_rows, width}, bank_.dtype);
+    return device_.Empty({batch_.num_rows, width}, weights_.dtype);
   }
-  Slots slots() const { return {batch_.ids, batch_.num_slots, bank_.num_experts}; }
-  Groups groups() const { return {offsets(), bank_.num_experts, batch_.num_rows}; }
-  Rows ByToken(const void* tokens) const { return {tokens, bank_.d_model, row_tokens()}; }
+  Slots slots() const { return {batch_.ids, batch_.num_slots, weights_.num_experts}; }
+  Groups groups() const { return {offsets(), weights_.num_experts, batch_.num_rows}; }
+  Rows ByToken(const void* tokens) const { return {tokens, weights_.d_model, row_tokens()}; }
 
   const Device& device_;
-  ExpertBank bank_;
+  ExpertWeights weights_;
   Batch batch_;
   Kept kept_;
   DType dtype_;

@@ -1,19 +1,16 @@
-// The experts operator's checks, which the layer operator shares.
+// What the experts operator shares with the layer operator.
 #pragma once
-
-#include <string>
 
 #include "bindings/expert_pass.h"
 
 namespace paddle_moe {
 
-// `parameters` are both weights and any biases. They must fit x.
-ExpertBank ReadExperts(const Device& device, const Tensor& x, const Tensors& parameters,
-                       const std::string& activation);
+// Where the experts run, and with which grouped GEMM.
+Device ExpertDevice(const Call& call);
 
-const void* ReadOutputGradient(const Device& device, const Tensor& x, const Tensor& y_grad);
+// The inputs "X", "Ids" and "Scores", and any "Counts" of the slots in use.
+Batch ReadBatch(const Device& device, const Call& call);
 
-// The last of `grads`, from `first` on, are the parameters'.
-ExpertParameters ExpertGradsIn(const Tensors& grads, size_t first);
+const void* ReadOutputGradient(const Device& device, const Call& call);
 
 }  // namespace paddle_moe

@@ -1,102 +1,142 @@
-// The router and the experts as one operator, for dygraph. Paddle spends tens of microseconds on
-// each operator that it starts, and a kernel of its own on adding up x's two gradients.
+// Dygraph's operator for the experts, which also runs the router if it is given that one's weight.
+// Paddle spends tens of microseconds on each operator that it starts, and a kernel of its own on
+// adding up x's two gradients.
 #include "bindings/experts.h"
+#include "bindings/main_grad.h"
 #include "bindings/record.h"
 #include "bindings/router.h"
 
 namespace paddle_moe {
 namespace {
 
-// The operator's checked arguments. Its list of inputs is x, the router's one or two parameters,
-// and the experts' two or four.
-struct Layer {
-  Layer(const Tensors& inputs, const OptionalRouterInputs& optional, const RouterSettings& settings,
-        const std::string& activation, bool keep_pre_activation, bool portable)
-      : x(inputs[0]),
-        first_of_experts(2 + inputs.size() % 2),
-        router_device("x", x, IsPortable(settings)),
-        device("x", x, portable),
-        router(ReadRouter(router_device, x, {inputs.begin() + 1, inputs.begin() + first_of_experts},
-                          optional, settings)),
-        bank(ReadExperts(device, x, {inputs.begin() + first_of_experts, inputs.end()}, activation)),
-        record(router.gating(), bank, keep_pre_activation) {}
+// The router, on a device of its own since each part chooses its kernels.
+struct OwnRouter {
+  explicit OwnRouter(const Call& call)
+      : device(RouterDevice(call)), pass(ReadRouter(device, call)) {}
 
-  ExpertPass Experts(void* memory) const {
-    const Decision decision = record.DecisionIn(memory);
-    const int32_t top_k = router.gating().top_k, num_slots = router.gating().NumSlots();
-    const Batch batch{
-        router.x(), {decision.ids, /*is_wide=*/true}, decision.scores, top_k, num_slots, num_slots};
-    return {device, bank, batch, record.KeptIn(memory)};
+  // Its ids and scores come later, from the record.
+  Batch Tokens() const {
+    const int32_t num_slots = pass.gating().NumSlots();
+    return {pass.x(), {}, nullptr, pass.gating().top_k, num_slots, num_slots};
   }
 
-  const Tensor& x;
-  const size_t first_of_experts;
-  const Device router_device, device;  // Each part chooses its kernels.
-  const RouterPass router;
-  const ExpertBank bank;
+  const Device device;
+  const RouterPass pass;
+};
+
+// The operator's checked arguments.
+struct Layer {
+  explicit Layer(const Call& call)
+      : device(ExpertDevice(call)),
+        router(call.Has(kRouter.weight) ? std::make_optional<OwnRouter>(call) : std::nullopt),
+        weights(ReadExpertWeights(device, call)),
+        batch(router ? router->Tokens() : ReadBatch(device, call)),
+        record(router ? &router->pass.gating() : nullptr, weights, batch,
+               call.attribute<bool>("keep_pre_activation")) {}
+
+  ExpertPass Experts(void* memory) const {
+    Batch routed = batch;
+    if (router) {
+      const Decision decision = record.DecisionIn(memory);
+      routed.ids = {decision.ids, /*is_wide=*/true}, routed.scores = decision.scores;
+    }
+    return {device, weights, routed, record.KeptIn(memory)};
+  }
+
+  const Device device;
+  const std::optional<OwnRouter> router;
+  const ExpertWeights weights;
+  const Batch batch;
   const Record record;
 };
 
-Tensors Forward(const Tensors& inputs, const Optional<Tensor>& loss_scale,
-                const Optional<Tensor>& seed, const Optional<Tensor>& selection_bias,
-                const Optional<Tensor>& mask, const Optional<Tensor>& tally,
-                const RouterSettings& settings, const std::string& activation,
-                bool keep_pre_activation, bool portable, int /*wanted_grads*/) {
-  const Layer layer(inputs, {IfGiven(loss_scale), IfGiven(seed), selection_bias, mask, tally},
-                    settings, activation, keep_pre_activation, portable);
+// The weights' `main_grad`s, for as long as a backward pass adds to them.
+class OpenMainGrads {
+ public:
+  explicit OpenMainGrads(const Call& call) {
+    const auto& keys = call.attribute<std::vector<int64_t>>("main_grads");
+    for (size_t i = 0; i < keys.size(); ++i) {
+      void* sum = keys[i] ? main_grads.open(keys[i]) : nullptr;
+      if (sum) open_.push_back({call.differentiated()[i], keys[i], sum});
+    }
+  }
+
+  // Of the wanted gradients, those that the operator must return.
+  Names NotAdded(Names wanted) const {
+    for (const Entry& entry : open_)
+      wanted.erase(std::find(wanted.begin(), wanted.end(), entry.name));
+    return wanted;
+  }
+
+  ProductGrads GradsOf(const Gradients& returned, const ProductNames& names) const {
+    ProductGrads grads = paddle_moe::GradsOf(returned, names);
+    for (const Entry& entry : open_) {
+      if (entry.name == names.weight) grads.weight = entry.sum, grads.adds_to_weight = true;
+    }
+    return grads;
+  }
+
+  void Close() const {
+    for (const Entry& entry : open_) main_grads.close(entry.key);
+  }
+
+ private:
+  struct Entry {
+    std::string_view name;
+    int64_t key;
+    void* sum;
+  };
+  std::vector<Entry> open_;
+};
+
+Tensors Forward(const Call& call) {
+  const Layer layer(call);
   const Tensor record = layer.device.Empty({layer.record.bytes()}, DataType::UINT8);
   void* memory = Data(record);
-  layer.router.Forward(layer.record.DecisionIn(memory));
-  return {layer.Experts(memory).Forward(layer.x.shape()), record};
+  if (layer.router) layer.router->pass.Forward(layer.record.DecisionIn(memory));
+  return {layer.Experts(memory).Forward(call.shape("X")), record};
 }
 
-Tensors Backward(const Tensors& inputs, const Optional<Tensor>& loss_scale,
-                 const Optional<Tensor>& seed, const Tensor& record, const Tensor& y_grad,
-                 const RouterSettings& settings, const std::string& activation,
-                 bool keep_pre_activation, bool portable, int wanted_grads) {
-  const Layer layer(inputs, {IfGiven(loss_scale), IfGiven(seed)}, settings, activation,
-                    keep_pre_activation, portable);
+Tensors Backward(const Call& call) {
+  const Layer layer(call);
   const Device& device = layer.device;
-  const Tensor& x = layer.x;
-  void* memory = device.Read("what the forward pass kept", record);
-  const Tensors grads = device.NewGradients(inputs, wanted_grads);
-  const bool reaches_router = wanted_grads % (1 << layer.first_of_experts) != 0;
-  const Tensor score_grads =
-      device.EmptyIf(reaches_router, {layer.router.gating().NumSlots()}, Widened(x.dtype()));
+  void* memory = device.Read("what the forward pass kept", call.tensor("Record"));
+  const void* y_grad = ReadOutputGradient(device, call);
+  const OpenMainGrads sums(call);
+  const Gradients grads(device, call, sums.NotAdded(call.attribute<Names>("wanted_grads")));
+  ExpertGrads of_experts{sums.GradsOf(grads, kUp), sums.GradsOf(grads, kDown), grads.Of("X"),
+                         grads.Of("Scores")};
+  const ProductGrads of_router = GradsOf(grads, kRouter);
 
-  const auto through_router = [&] {
-    if (!reaches_router) return Tensor();
-    const Tensor x_grad = device.EmptyIf(wanted_grads & 1, x.shape(), x.dtype());
-    void* bias_grad = layer.first_of_experts == 3 ? Data(grads[2]) : nullptr;
-    layer.router.Backward(layer.record.DecisionIn(memory), Data(score_grads), {},
-                          {Data(x_grad), Data(grads[1]), bias_grad});
-    return x_grad;
-  };
-  layer.Experts(memory).Backward(
-      ReadOutputGradient(device, x, y_grad),
-      {ExpertGradsIn(grads, layer.first_of_experts), Data(grads[0]), Data(score_grads)},
-      through_router);
-  return grads;
+  if (layer.router && (of_experts.x || of_router.weight || of_router.bias)) {
+    const Tensor score_grads = device.Empty({layer.batch.num_slots}, Widened(layer.weights.dtype));
+    of_experts.scores = Data(score_grads);
+    layer.Experts(memory).Backward(y_grad, of_experts, [&] {
+      const Tensor x_grad = device.EmptyIf(of_experts.x, call.shape("X"), layer.weights.dtype);
+      layer.router->pass.Backward(layer.record.DecisionIn(memory), of_experts.scores, {},
+                                  {of_router, Data(x_grad)});
+      return x_grad;
+    });
+  } else {
+    layer.Experts(memory).Backward(y_grad, of_experts);
+  }
+  sums.Close();
+  return grads.tensors();
 }
+
+// The operands have the names of the router's and the experts' operators' inputs. `main_grads` is
+// empty, or has a key or 0 for each operand.
+const Operator kLayer{
+    "layer",
+    {kOperands, paddle::Optional("SelectionBias"), paddle::Optional("Mask"),
+     paddle::Optional("Tally")},
+    {"operands: std::vector<std::string>", "wanted_grads: std::vector<std::string>",
+     "main_grads: std::vector<int64_t>", "settings: std::vector<float>", "activation: std::string",
+     "keep_pre_activation: bool", "portable: bool"},
+    {"Y", "Record"},
+    Forward};
+const GradientOperator kGradient{{kOperands, "Record", paddle::Grad("Y")}, {kOperands}, Backward};
+const bool kRegistered = Register<kLayer, &kGradient>();
 
 }  // namespace
 }  // namespace paddle_moe
-
-#define MOE_KEPT_INPUTS \
-  paddle::Vec("Inputs"), paddle::Optional("LossScale"), paddle::Optional("Seed")
-#define MOE_ATTRIBUTES                                                                     \
-  {"settings: std::vector<float>", "activation: std::string", "keep_pre_activation: bool", \
-   "portable: bool", "wanted_grads: int"}
-
-PD_BUILD_OP(paddle_moe_layer)
-    .Inputs({MOE_KEPT_INPUTS, paddle::Optional("SelectionBias"), paddle::Optional("Mask"),
-             paddle::Optional("Tally")})
-    .Attrs(MOE_ATTRIBUTES)
-    .Outputs({"Y", "Record"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Forward));
-
-PD_BUILD_GRAD_OP(paddle_moe_layer)
-    .Inputs({MOE_KEPT_INPUTS, "Record", paddle::Grad("Y")})
-    .Attrs(MOE_ATTRIBUTES)
-    .Outputs({paddle::Grad(paddle::Vec("Inputs"))})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Backward));

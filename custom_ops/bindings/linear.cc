@@ -1,76 +1,75 @@
 // One linear layer for each run of rows, for activations that are not fused. Dygraph only.
-#include "bindings/device.h"
+#include "bindings/weights.h"
 #include "kernels/gemm.h"
 
 namespace paddle_moe {
 namespace {
 
-struct Linear {
-  Linear(const Tensor& x, const Tensor& weight, const Tensor& offsets)
-      : device("the rows", x),
-        dtype(device.LayerType(x.dtype())),
-        groups{Data<int32_t>(offsets), static_cast<int32_t>(weight.dims()[0]),
-               static_cast<int32_t>(x.dims()[0])},
-        d_in(weight.dims()[1]),
-        d_out(weight.dims()[2]),
-        input(device.Input("the rows", x)),
-        weights(device.Input("the weight", weight)) {}
+constexpr ProductNames kLinear{"Weight", "Bias", "the weight", "the bias"};
 
-  Device device;
+// The operator's checked arguments.
+struct Linear {
+  explicit Linear(const Call& call)
+      : device("the rows", call.tensor("X"), GemmBackend::kAuto, &call.tensor(kLinear.weight)) {
+    const Shape x = call.shape("X"), weight = call.shape(kLinear.weight);
+    RequireRank(kLinear.weight_label, weight, 3);
+    RequireShape("the rows", x, {-1, weight[1]});
+    RequireShape(kLinear.bias_label, call.shape(kLinear.bias), {weight[0], weight[2]});
+    RequireShape("the counts", {call.tensor("Offsets").numel() - 1}, {weight[0]});
+    CheckOperandTypes(call, kLinear);
+    dtype = device.LayerType(call.dtype("X"));
+    groups = {device.Read<int32_t>("the counts", call.tensor("Offsets")),
+              static_cast<int32_t>(weight[0]), static_cast<int32_t>(x[0])};
+    input = {device.Read("the rows", call.tensor("X")), static_cast<int32_t>(weight[1])};
+    operands = ReadOperands(device, call, kLinear);
+    d_out = weight[2];
+  }
+
+  const Device device;
   DType dtype;
   Groups groups;
-  int32_t d_in, d_out;
-  Tensor input, weights;
+  Rows input;
+  ProductOperands operands;
+  int32_t d_out;
 };
 
-Tensors Forward(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& offsets) {
-  RequireRank("the weight", weight.shape(), 3);
-  RequireShape("the rows", x.shape(), {-1, weight.dims()[1]});
-  RequireShape("the bias", bias.shape(), {weight.dims()[0], weight.dims()[2]});
-  RequireShape("the counts", {offsets.numel() - 1}, {weight.dims()[0]});
-  RequireDtypeOfX("the weight", weight.dtype(), x.dtype());
-  RequireDtypeOfX("the bias", bias.dtype(), x.dtype());
-  const Linear linear(x, weight, offsets);
-  const Tensor biases = linear.device.Input("the bias", bias);
-  const Tensor y = linear.device.Empty(WithWidth(x.shape(), linear.d_out), x.dtype());
+Tensors Forward(const Call& call) {
+  const Linear linear(call);
+  const Tensor y = linear.device.Empty(WithWidth(call.shape("X"), linear.d_out), call.dtype("X"));
   linear.device.Launch(Project{.dtype = linear.dtype,
                                .groups = linear.groups,
-                               .input = {Data(linear.input), linear.d_in},
-                               .weights = {Data(linear.weights), linear.d_out},
-                               .bias = Data(biases),
+                               .input = linear.input,
+                               .weights = {linear.operands.weight, linear.d_out},
+                               .bias = linear.operands.bias,
                                .output = Data(y)});
   return {y};
 }
 
-Tensors Backward(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& offsets,
-                 const Tensor& y_grad) {
-  const Linear linear(x, weight, offsets);
-  const Tensor aligned = linear.device.Input("the gradient", y_grad);
-  const Rows rows{Data(aligned), linear.d_out};
-  const Tensors grads = linear.device.NewGradients({x, weight, bias}, /*wanted_grads=*/~0);
-  linear.device.Launch(Project{.dtype = linear.dtype,
-                               .groups = linear.groups,
-                               .input = rows,
-                               .weights = {Data(linear.weights), linear.d_in, /*transposed=*/true},
-                               .output = Data(grads[0])});
+Tensors Backward(const Call& call) {
+  const Linear linear(call);
+  const Rows y_grads{linear.device.Read("the gradient", call.tensor("Y@GRAD")), linear.d_out};
+  const Gradients grads(linear.device, call, call.differentiated());
+  linear.device.Launch(
+      Project{.dtype = linear.dtype,
+              .groups = linear.groups,
+              .input = y_grads,
+              .weights = {linear.operands.weight, linear.input.width, /*transposed=*/true},
+              .output = grads.Of("X")});
   linear.device.Launch(WeightGradient{.dtype = linear.dtype,
                                       .groups = linear.groups,
-                                      .tokens = {Data(linear.input), linear.d_in},
-                                      .rows = rows,
-                                      .output = Data(grads[1]),
-                                      .row_sums = Data(grads[2])});
-  return grads;
+                                      .tokens = linear.input,
+                                      .rows = y_grads,
+                                      .output = grads.Of(kLinear.weight),
+                                      .row_sums = grads.Of(kLinear.bias)});
+  return grads.tensors();
 }
+
+const Names kDifferentiated{"X", kLinear.weight, kLinear.bias};
+const Operator kGroupedLinear{
+    "grouped_linear", Joined(kDifferentiated, {"Offsets"}), {}, {"Y"}, Forward};
+const GradientOperator kGradient{Joined(kDifferentiated, {"Offsets", paddle::Grad("Y")}),
+                                 kDifferentiated, Backward};
+const bool kRegistered = Register<kGroupedLinear, &kGradient>();
 
 }  // namespace
 }  // namespace paddle_moe
-
-PD_BUILD_OP(paddle_moe_grouped_linear)
-    .Inputs({"X", "Weight", "Bias", "Offsets"})
-    .Outputs({"Y"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Forward));
-
-PD_BUILD_GRAD_OP(paddle_moe_grouped_linear)
-    .Inputs({"X", "Weight", "Bias", "Offsets", paddle::Grad("Y")})
-    .Outputs({paddle::Grad("X"), paddle::Grad("Weight"), paddle::Grad("Bias")})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Backward));

@@ -1,13 +1,62 @@
-// What Python may ask the library: what it was built for, and which kernels a call gets.
+// What Python may ask the library, beside running its operators.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
-#include <utility>
-
-#include "bindings/inference.h"
-#include "bindings/peers.h"
+#include "bindings/gradients.h"
+#include "bindings/main_grad.h"
+#include "bindings/router_settings.h"
+#include "bindings/symbolic_shapes.h"
+#include "comm/transport.h"
 #include "kernels/cpu/blas.h"
-#include "kernels/gating.h"
 #include "kernels/gemm.h"
+
+namespace paddle_moe {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+py::dict DescribeOperators() {
+  py::dict all;
+  for (const auto& [op, gradient, backward] : RegisteredOperators()) {
+    all[op.name.c_str()] =
+        py::dict("inputs"_a = op.inputs, "attributes"_a = op.attributes, "outputs"_a = op.outputs,
+                 "differentiated"_a = gradient ? gradient->differentiated : Names{});
+  }
+  return all;
+}
+
+RouterSettings::Encoded EncodeRouterSettings(const py::kwargs& fields) {
+  RouterSettings settings;
+  settings.ForEachField([&](const char* name, auto& field) {
+    field = fields[name].cast<std::decay_t<decltype(field)>>();
+  });
+  return settings.Encode();
+}
+
+// For a backward pass, which runs without the interpreter's lock. The function is never freed,
+// since the interpreter is gone by then.
+template <typename Result>
+auto FromBackwardPass(const py::function& function) {
+  return [handle = py::function(function).release()](int64_t key) {
+    py::gil_scoped_acquire lock;
+    try {
+      return handle(key).template cast<Result>();
+    } catch (const py::error_already_set& error) {
+      PADDLE_THROW(phi::errors::InvalidArgument("%s", std::string(py::str(error.value()))));
+    }
+  };
+}
+
+void SetMainGrads(const py::function& open, const py::function& close) {
+  main_grads.open = [find = FromBackwardPass<uintptr_t>(open)](int64_t key) {
+    return reinterpret_cast<void*>(find(key));
+  };
+  main_grads.close = FromBackwardPass<void>(close);
+}
+
+}  // namespace
+}  // namespace paddle_moe
 
 PYBIND11_MODULE(_native, module) {
   using namespace paddle_moe;
@@ -15,9 +64,22 @@ PYBIND11_MODULE(_native, module) {
   module.attr("max_experts") = kMaxExperts;
   module.attr("max_width") = kMaxWidth;
   module.attr("max_expert_groups") = kMaxExpertGroups;
-  module.def("bytes_sent", [] { return Peers::bytes_sent.load(); });
+  py::enum_<Scoring>(module, "Scoring", py::module_local())
+      .value("softmax", Scoring::kSoftmax)
+      .value("sigmoid", Scoring::kSigmoid)
+      .value("logits", Scoring::kLogits);
+  py::enum_<GemmBackend>(module, "GemmBackend", py::module_local())
+      .value("auto", GemmBackend::kAuto)
+      .value("portable", GemmBackend::kPortable);
+
+  module.def("describe_operators", DescribeOperators);
+  module.def("encode_router_settings", EncodeRouterSettings);
+  module.def("encode_wanted", EncodeWanted);
+  module.def("take_inference_error", TakeInferenceError);
+  module.def("declare_symbolic_shapes", DeclareSymbolicShapes);
+  module.def("set_main_grads", SetMainGrads);
+  module.def("bytes_sent", [] { return Transport::bytes_sent.load(); });
   module.def("load_blas", cpu::LoadBlas);
-  module.def("take_inference_error", [] { return std::exchange(inference_error, ""); });
 #ifdef PADDLE_MOE_WITH_CUDA
   module.def("uses_wgmma", [](int device, bool is_16_bit, int32_t d_model, int32_t d_hidden) {
     return UsesWgmma(device, is_16_bit ? DType::kBfloat16 : DType::kFloat32, {d_model, d_hidden});

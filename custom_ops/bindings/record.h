@@ -11,14 +11,19 @@ namespace paddle_moe {
 
 class Record {
  public:
-  Record(const Gating& gating, const ExpertBank& bank, bool keep_pre_activation) {
-    const int64_t slots = gating.NumSlots(), wide = phi::SizeOf(Widened(bank.dtype));
-    Reserve(kPreActivation, keep_pre_activation * slots * bank.d_up() * phi::SizeOf(bank.dtype));
-    Reserve(kLayout, LayoutWords(bank, slots, slots) * sizeof(int32_t));
+  // `gating` is null where the caller has done the routing.
+  Record(const Gating* gating, const ExpertWeights& weights, const Batch& batch,
+         bool keep_pre_activation) {
+    const int64_t rows = batch.num_rows, slots = batch.num_slots;
+    const int64_t narrow = phi::SizeOf(weights.dtype), wide = phi::SizeOf(Widened(weights.dtype));
+    Reserve(kPreActivation, keep_pre_activation * rows * weights.d_up() * narrow);
+    Reserve(kLayout, LayoutWords(weights, slots, rows) * sizeof(int32_t));
+    if (!gating) return;
     Reserve(kIds, slots * sizeof(int64_t));
     Reserve(kScores, slots * wide);
-    Reserve(kLogits, gating.BackwardNeedsLogits() * wide * gating.num_tokens * gating.num_experts);
-    Reserve(kCounts, gating.NumCounts() * sizeof(int32_t));
+    Reserve(kLogits,
+            gating->BackwardNeedsLogits() * wide * gating->num_tokens * gating->num_experts);
+    Reserve(kCounts, gating->NumCounts() * sizeof(int32_t));
     Reserve(kLoss, wide);
   }
 

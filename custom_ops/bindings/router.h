@@ -1,24 +1,17 @@
-// The router operator's checks, which the layer operator shares.
+// What the router operator shares with the layer operator.
 #pragma once
 
-#include <vector>
-
 #include "bindings/router_pass.h"
+#include "bindings/router_settings.h"
 
 namespace paddle_moe {
 
-// One list, since Paddle parses each attribute's name anew in every call.
-using RouterSettings = std::vector<float>;
+RouterSettings SettingsOf(const Call& call);
 
-bool IsPortable(const RouterSettings& settings);
+// Where the router runs, and with which grouped GEMM.
+Device RouterDevice(const Call& call);
 
-// The backward pass has only the first two.
-struct OptionalRouterInputs {
-  Optional<Tensor> loss_scale, seed, selection_bias = {}, mask = {}, tally = {};
-};
-
-// `parameters` are the weight and any bias. They must fit x.
-RouterPass ReadRouter(const Device& device, const Tensor& x, const Tensors& parameters,
-                      const OptionalRouterInputs& optional, const RouterSettings& settings);
+// Checks "X", the router's operands and its optional inputs.
+RouterPass ReadRouter(const Device& device, const Call& call);
 
 }  // namespace paddle_moe

@@ -19,7 +19,7 @@ void RouterPass::Forward(const Decision& decision) const {
   device_.Launch(Project{.dtype = gating_.dtype,
                          .groups = all_tokens(),
                          .input = NoisyInput(noisy),
-                         .weights = {in_.weight, num_experts},
+                         .weights = {in_.operands.weight, num_experts},
                          .output = logits,
                          .wide_output = true});
 
@@ -27,7 +27,7 @@ void RouterPass::Forward(const Decision& decision) const {
                                  num_experts + gating_.num_groups);
   device_.Launch(ChooseExperts{.gating = gating_,
                                .logits = logits,
-                               .logit_bias = in_.bias,
+                               .logit_bias = in_.operands.bias,
                                .selection_bias = in_.selection_bias,
                                .mask = in_.mask,
                                .keys = Data(keys),
@@ -44,6 +44,7 @@ void RouterPass::Forward(const Decision& decision) const {
 void RouterPass::Backward(const Decision& decision, const void* score_grads, Reals loss_grad,
                           const RouterGrads& grads) const {
   const Tensor logit_grads = device_.Empty({gating_.num_tokens, gating_.num_experts}, in_.dtype);
+  const Tensor real_tokens = device_.Empty({gating_.num_tokens}, DataType::INT32);
   device_.Launch(LogitGradient{.gating = gating_,
                                .logits = decision.logits,
                                .counts = decision.counts,
@@ -51,22 +52,25 @@ void RouterPass::Backward(const Decision& decision, const void* score_grads, Rea
                                .scores = decision.scores,
                                .score_grads = score_grads,
                                .loss_grad = in_.loss_scale.data ? in_.loss_scale : loss_grad,
-                               .logit_grads = Data(logit_grads)});
+                               .logit_grads = Data(logit_grads),
+                               .real_tokens = Data<int32_t>(real_tokens)});
   const Rows rows{Data(logit_grads), gating_.num_experts};
-  if (grads.bias) SumOverTokens(rows, grads.bias);
-  if (grads.weight) {
+  if (grads.operands.bias) SumOverTokens(rows, grads.operands.bias);
+  if (grads.operands.weight) {
     Tensor noisy;
+    Rows tokens = NoisyInput(noisy);
+    tokens.index = Data<int32_t>(real_tokens);  // Zero times a NaN in the padding would be NaN.
     device_.Launch(WeightGradient{.dtype = gating_.dtype,
                                   .groups = all_tokens(),
-                                  .tokens = NoisyInput(noisy),
+                                  .tokens = tokens,
                                   .rows = rows,
-                                  .output = grads.weight});
+                                  .output = grads.operands.weight});
   }
   if (grads.x) {
     device_.Launch(Project{.dtype = gating_.dtype,
                            .groups = all_tokens(),
                            .input = rows,
-                           .weights = {in_.weight, in_.d_model, /*transposed=*/true},
+                           .weights = {in_.operands.weight, in_.d_model, /*transposed=*/true},
                            .output = grads.x});
     if (in_.seed) AddNoise(grads.x, grads.x);
   }

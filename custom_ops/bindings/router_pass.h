@@ -1,18 +1,17 @@
 // The router's forward and backward passes, as sequences of kernels.
 #pragma once
 
-#include "bindings/device.h"
+#include "bindings/weights.h"
 #include "kernels/gating.h"
 
 namespace paddle_moe {
 
-// All from the bias on may be null.
+// All after the operands may be null.
 struct RouterInputs {
   DataType dtype;
   int32_t d_model;
   const void* x;                // [T, D]
-  const void* weight;           // [D, E]
-  const void* bias;             // [E]
+  ProductOperands operands;     // From D to E.
   const float* selection_bias;  // [E]
   const bool* mask;             // [T]
   double* tally;                // The forward pass adds to it.
@@ -31,7 +30,8 @@ struct Decision {
 
 // Null for each that is not wanted.
 struct RouterGrads {
-  void *x, *weight, *bias;
+  ProductGrads operands;
+  void* x;
 };
 
 class RouterPass {

@@ -1,22 +1,24 @@
 // For experts that are ordinary Layers, in dygraph: their rows, sorted, and the way back.
 #include "bindings/device.h"
-#include "kernels/dispatch.h"
+#include "bindings/operator.h"
 
 namespace paddle_moe {
 namespace {
 
-// Waits for the device, unless it is given the host's count of each expert's slots. With `pads`,
-// the rows end with one for each expert that has none, whose token and slot are -1.
-Tensors Sort(const Tensor& ids, const Optional<Tensor>& known_counts, int num_experts, bool pads) {
-  RequireIntegers("ids", ids.dtype());
-  RequireSlotCount("ids", ids.shape());
-  Require(!ids.shape().empty() && ids.shape().back() > 0,
-          "ids must hold at least one choice for each token, got shape ", ids.shape());
-  const Device device("ids", ids);
-  const Tensor slot_rows = device.Empty(ids.shape(), DataType::INT32);
+// Waits for the device, unless it is given the host's count of each expert's slots.
+Tensors Sort(const Call& call) {
+  const int num_experts = call.attribute<int>("num_experts");
+  const Shape shape = call.shape("Ids");
+  RequireIntegers("ids", call.dtype("Ids"));
+  RequireSlotCount("ids", shape);
+  Require(!shape.empty() && shape.back() > 0,
+          "ids must hold at least one choice for each token, got shape ", shape);
+  const Device device("ids", call.tensor("Ids"));
+  const Tensor ids = device.Input("ids", call.tensor("Ids"));
+  const Tensor slot_rows = device.Empty(shape, DataType::INT32);
   const Tensor offsets = device.Empty({num_experts + 1}, DataType::INT32);
   const auto sort = [&](int32_t slots_per_index) {
-    const Tensor index = device.Empty({ids.numel() + num_experts, 1}, DataType::INT32);
+    const Tensor index = device.Empty({ids.numel(), 1}, DataType::INT32);
     device.Launch(SortSlots{.slots = AsSlots(ids, num_experts),
                             .top_k = slots_per_index,
                             .offsets = Data<int32_t>(offsets),
@@ -24,20 +26,15 @@ Tensors Sort(const Tensor& ids, const Optional<Tensor>& known_counts, int num_ex
                             .slot_rows = Data<int32_t>(slot_rows)});
     return index;
   };
-  const Tensor row_tokens = sort(ids.shape().back()), row_slots = sort(1);
+  const Tensor row_tokens = sort(shape.back()), row_slots = sort(1);
 
+  const Tensor* known_counts = call.optional("KnownCounts");
   Numbers counts = ReadIntegers(known_counts ? *known_counts : offsets);
   if (!known_counts) {
     std::adjacent_difference(counts.begin(), counts.end(), counts.begin());
     counts.erase(counts.begin());
   }
-  const int64_t rows = Total(counts),
-                extra = pads ? std::count(counts.begin(), counts.end(), 0) : 0;
-  const std::vector<int32_t> nowhere(extra, -1);
-  for (const Tensor& index : {row_tokens, row_slots}) {
-    if (extra > 0) device.Launch(CopyBytes{nowhere.data(), Data<int32_t>(index) + rows, 4 * extra});
-    Shrink(index, {rows + extra, 1});
-  }
+  for (const Tensor& index : {row_tokens, row_slots}) Shrink(index, {Total(counts), 1});
   return {slot_rows, row_tokens, row_slots, HostTensor(counts)};
 }
 
@@ -49,29 +46,24 @@ Tensors SumRows(const Tensor& x, const Tensor& index) {
   return {sums};
 }
 
-// `inverse` lists, for each row of x, the rows of the result that hold it.
-Tensors Pick(const Tensor& x, const Tensor& index, const Tensor& inverse) {
-  RequireShape("the rows", x.shape(), WithWidth(inverse.shape(), -1));
-  return SumRows(x, index);
+// "Inverse" lists, for each row of x, the rows of the result that hold it.
+Tensors Pick(const Call& call) {
+  RequireShape("the rows", call.shape("X"), WithWidth(call.shape("Inverse"), -1));
+  return SumRows(call.tensor("X"), call.tensor("Index"));
 }
 
-Tensors PickBackward(const Tensor& inverse, const Tensor& grad) { return SumRows(grad, inverse); }
+Tensors PickBackward(const Call& call) {
+  return SumRows(call.tensor("Picked@GRAD"), call.tensor("Inverse"));
+}
+
+const Operator kSort{"sort_slots",
+                     {"Ids", paddle::Optional("KnownCounts")},
+                     {"num_experts: int"},
+                     {"SlotRows", "RowTokens", "RowSlots", "Counts"},
+                     Sort};
+const Operator kPick{"pick_rows", {"X", "Index", "Inverse"}, {}, {"Picked"}, Pick};
+const GradientOperator kPickGradient{{"Inverse", paddle::Grad("Picked")}, {"X"}, PickBackward};
+const bool kRegistered = Register<kSort>() && Register<kPick, &kPickGradient>();
 
 }  // namespace
 }  // namespace paddle_moe
-
-PD_BUILD_OP(paddle_moe_sort_slots)
-    .Inputs({"Ids", paddle::Optional("KnownCounts")})
-    .Attrs({"num_experts: int", "pads: bool"})
-    .Outputs({"SlotRows", "RowTokens", "RowSlots", "Counts"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Sort));
-
-PD_BUILD_OP(paddle_moe_pick_rows)
-    .Inputs({"X", "Index", "Inverse"})
-    .Outputs({"Picked"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Pick));
-
-PD_BUILD_GRAD_OP(paddle_moe_pick_rows)
-    .Inputs({"Inverse", paddle::Grad("Picked")})
-    .Outputs({paddle::Grad("X")})
-    .SetKernelFn(PD_KERNEL(paddle_moe::PickBackward));

@@ -73,6 +73,7 @@ struct LogitGradient {
   const void* score_grads;  // [T, K]; optional
   Reals loss_grad;          // A scalar; optional
   void* logit_grads;        // [T, E], in the layer's type
+  int32_t* real_tokens;     // [T]: each token's own number, or -1 for padding
 };
 
 void Run(const ChooseExperts&, Cpu);

@@ -61,8 +61,8 @@ struct BackpropActivation {
 struct WeightGradient {
   DType dtype;
   Groups groups;
-  Rows tokens;
-  Rows rows;  // Takes no index.
+  Rows tokens;  // An index of -1 gives a row of zeros.
+  Rows rows;    // Takes no index.
   void* output;
   bool transposed = false;
   bool adds = false;         // To what the output holds, which is then wide.

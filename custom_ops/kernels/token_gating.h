@@ -81,6 +81,7 @@ class TokenGating {
   MOE_HOST_DEVICE void Backprop(const LogitGradient& task) const {
     Element* grads = Row<Element>(task.logit_grads, num_experts_);
     const int64_t* ids = Row<const int64_t>(task.ids, top_k_);
+    ForEach(1, [&](int) { task.real_tokens[token_] = ids[0] < 0 ? -1 : token_; });
     if (ids[0] < 0) return ForEach(num_experts_, [&](int e) { grads[e] = Element(Real{0}); });
 
     const int32_t top_k = task.score_grads ? top_k_ : 0;

@@ -2,37 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from paddle import Tensor, nn
 
 from ..checks import require_layer
-from ..dispatch import ExpertBank
-from ..expert_list import mix
+from ..dispatch.dispatcher import Batch, Dispatcher
+from ..experts.bank import place_experts
+from ..experts.in_turn import CallExpert, call_plainly, mix
+from ..experts.listed import ListedExperts
 from ..ops.ranks import Ranks
 
 
-class LocalExperts(ExpertBank):
+class LocalExperts(ListedExperts):
     """Stands in for a `LayerList`, under the same keys."""
 
-    def __init__(self, experts: Iterable[nn.Layer], ranks: Ranks) -> None:
+    def __init__(
+        self, experts: Iterable[nn.Layer], ranks: Ranks, call: CallExpert = call_plainly
+    ) -> None:
         experts = list(experts)
-        super().__init__(len(experts) * ranks.size, ranks.group if ranks.size > 1 else None)
+        group = ranks.group if ranks.size > 1 else None
+        super().__init__(place_experts(len(experts) * ranks.size, group), d_hidden=None)
+        self.key_offset, self._call = self.local_experts.start, call
         for index, expert in enumerate(experts):
             require_layer("an expert", expert)
             self.add_sublayer(str(index), expert)
         self._keep_apart()
-        self._awaits_prepare = False  # Their scripts have their own ways with gradients.
-        self._wrap: Callable[[nn.Layer], Callable[[Tensor], Tensor]] | None = None
 
     def __len__(self) -> int:
-        return len(self._sub_layers)
+        return len(self.local_experts)
 
     def __iter__(self) -> Iterator[nn.Layer]:
-        return iter(self._sub_layers.values())
+        return iter(self.layers())
 
     def __getitem__(self, index: int) -> nn.Layer:
-        return list(self)[index]
+        return self.layers()[index]
 
-    def _run_local(self, x: Tensor, ids: Tensor, scores: Tensor, counts: Tensor | None) -> Tensor:
-        return mix(list(map(self._wrap, self) if self._wrap else self), x, ids, scores, counts)
+    def dispatcher(self) -> Dispatcher:
+        """It needs no `prepare`: the adapters' scripts have their own ways with gradients."""
+        return self._dispatcher
+
+    def compute(self, batch: Batch) -> Tensor:
+        """Run the experts one after another."""
+        return mix(self.layers(), batch, self._call)

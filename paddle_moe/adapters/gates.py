@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from fractions import Fraction
 
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.communication.group import Group
 
-from ..capacity import Senders, ceil_of, exact, prune
+from .._paddle.fleet import Group
+from .._paddle.modes import in_reentrant_recompute
 from ..checks import require_count, require_factor
-from ..ops import fused, random_routing
+from ..ops import random_routing
 from ..ops.library import native
 from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
-from ..router_options import RouterOptions, kernel_settings
+from ..ops.router import RouterArguments, Routing, route
+from ..ops.weights import Weights
+from ..routing.capacity import CapacityGroup, ceil_of, exact, prune
+from ..routing.options import RouterOptions, settings_for
 
 
 def spread_over(name: str, group: Group | None, world_size: int) -> Ranks:
@@ -43,18 +47,20 @@ class BaseGate(nn.Layer):
         self.world_size = require_count("world_size", world_size, native.max_experts)
         self.tot_expert = self.num_expert * self.world_size
         self.loss: Tensor | None = None
-        self._context = _Context()
+        self._loss_is_unrecorded = False
+        self.gate_context = GateContext()
 
     def set_loss(self, loss: Tensor) -> None:
         """Replace the kept loss."""
-        self.loss = loss
+        self.loss, self._loss_is_unrecorded = loss, self.training and in_reentrant_recompute()
 
     def get_loss(self, clear: bool = True) -> Tensor | None:
         """Return the kept loss, which is differentiable."""
         loss = self.loss
         if clear:
             self.loss = None
-        return loss
+        is_lost = self._loss_is_unrecorded and paddle.is_grad_enabled()
+        return _refusing_gradients(loss) if is_lost and isinstance(loss, Tensor) else loss
 
     @property
     def has_loss(self) -> bool:
@@ -62,13 +68,31 @@ class BaseGate(nn.Layer):
         return self.loss is not None
 
 
-class _Context:
-    """What a layer tells its gate, since a subclass's `forward` takes only the tokens."""
+@dataclass
+class GateContext:
+    """What a layer tells its gate, since a subclass's `forward` takes only the tokens.
 
-    senders: Senders | None = None  # By default, all ranks.
-    routed: Tensor | None = (
-        None  # False for the tokens that take no capacity and no part in losses.
-    )
+    Attributes:
+        capacity_group: By default, all ranks.
+        routed: False for the tokens that take no capacity and no part in losses.
+    """
+
+    capacity_group: CapacityGroup | None = None
+    routed: Tensor | None = None
+
+
+def _refusing_gradients(loss: Tensor) -> Tensor:
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(
+            "a gate's loss has no gradient under reentrant recompute, whose first pass records "
+            "nothing: pass use_reentrant=False to recompute, or return the loss from the function "
+            "that you recompute"
+        )
+
+    loss = loss.detach()
+    loss.stop_gradient = False
+    loss.register_hook(refuse)
+    return loss
 
 
 class LinearGate(BaseGate):
@@ -84,20 +108,15 @@ class LinearGate(BaseGate):
 
     def _route(
         self, x: Tensor, top_k: int, options: RouterOptions, mask: Tensor | None = None
-    ) -> fused.Routing:
-        linear = self.gate
-        return fused.route(
-            x,
-            [linear.weight] if linear.bias is None else [linear.weight, linear.bias],
-            kernel_settings(options, top_k, training=self.training, portable=False),
-            mask=mask,
-        )
+    ) -> Routing:
+        settings = settings_for(options, top_k, self.training, "auto")
+        return route(x, RouterArguments(Weights(self.gate.weight, self.gate.bias), settings), mask)
 
     def _route_and_balance(
         self, x: Tensor, options: RouterOptions, counted_choices: int
     ) -> tuple[Tensor, Tensor]:
         """Keep N * sum(mean probability * choices per token), of each token's first few."""
-        routed = self._context.routed
+        routed = self.gate_context.routed
         ids, scores, loss = self._route(x, self.top_k, options)
         if routed is not None or counted_choices != self.top_k:
             loss = self._route(x, counted_choices, options, routed).aux_loss
@@ -111,11 +130,11 @@ class LinearGate(BaseGate):
 
     def _prune(self, ids: Tensor, rate: Fraction, group: Group | None = None) -> Tensor:
         """Let an expert take `rate` times a rank's mean number of tokens, from all ranks."""
-        senders = self._context.senders
-        if senders is None:
-            senders = Senders.all_of(spread_over("the gate's group", group, self.world_size))
-        share = rate / (self.top_k * len(senders.distinct))
-        return prune(ids, self.tot_expert, lambda slots: ceil_of(share, slots), senders)
+        sharing = self.gate_context.capacity_group
+        if sharing is None:
+            sharing = CapacityGroup(spread_over("the gate's group", group, self.world_size))
+        share = rate / (self.top_k * len(sharing.distinct))
+        return prune(ids, self.tot_expert, lambda slots: ceil_of(share, slots), sharing)
 
     def _drop_at_random(self, ids: Tensor, scores: Tensor) -> Tensor:
         if not self.training or ids.shape[0] == 0:

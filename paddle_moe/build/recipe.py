@@ -54,8 +54,9 @@ def write_recipe(target: Target, ninja: ninja_syntax.Writer) -> None:
             compile_all("sm90", "kernels/sm90/*.cu", [*cuda, _gencode("90a")])
         for folder in ("portable", "cuda"):
             compile_all(folder, f"kernels/{folder}/*.cu", [*cuda, *map(_gencode, target.archs)])
-    bindings = "bindings/**/*.cc" if target.archs else "bindings/*.cc"
-    compile_all("binding", bindings, [*host, "-O2", *_binding_flags(target)])
+    with_paddle = [*host, "-O2", *_binding_flags(target)]
+    compile_all("binding", "bindings/**/*.cc" if target.archs else "bindings/*.cc", with_paddle)
+    compile_all("comm", "comm/*.cc", with_paddle)
     compile_all("cpu", "kernels/cpu/*.cc", [*host, "-O3", "-fno-math-errno"])
     ninja.rule("link", f"{_shell([cxx])} -shared $in {_shell(link)} -o $out", description="$out")
     ninja.build([LIBRARY], "link", objects)

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 import paddle
 
-from .. import MoE, arrays
+from .. import MoE
+from .._paddle import arrays
 from ..checks import require_count
 
 _SIZES = {"tokens": 4096, "d-model": 512, "d-hidden": 512, "experts": 16, "top-k": 2}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import platform
 
 import numpy as np
 import paddle
 
-from .. import MoE, arrays
-from ..arrays import Array
-from ..hardware import cards
+from .. import MoE, __version__
+from .._paddle import arrays
+from .._paddle.arrays import Array
+from ..ops.hardware import cards
 from ..ops.library import native
 
 _TOLERANCES = {"float64": 1e-8, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -24,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Return 0 if every check passes."""
-    installed = next(iter(importlib.metadata.distributions(name="paddle_moe")), None)
-    print(f"paddle_moe  {installed.version if installed else 'not installed'}")
+    print(f"paddle_moe  {__version__}")
     print(f"Python      {platform.python_version()}")
     cuda = f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "CPU build"
     print(f"Paddle      {paddle.__version__}, {cuda}")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.communication.group import Group
 
 from .. import MoE, RouterOptions
+from .._paddle.fleet import Group
 from .text import VOCABULARY
 
 CONTEXT = 64

@@ -8,8 +8,8 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
-from paddle.distributed.communication.group import Group
 
+from .._paddle.fleet import Group
 from ..checks import require_layer
 from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
 from ..parallel.gradients import gradient_of
@@ -92,9 +92,12 @@ class DistributedGroupedDataParallel(nn.Layer):
         within: dict[str, tuple[Ranks, Ranks]] = {}  # Who sends it tokens, and who shares them out.
         for layer in self.module.sublayers(include_self=True):
             if isinstance(layer, FMoE):
-                within |= {p.name: (ALONE, layer._slices) for p in layer.gate.parameters()}
                 within |= {
-                    p.name: (layer._ranks, layer._slices) for p in layer.experts.parameters()
+                    p.name: (ALONE, layer.token_split.ranks) for p in layer.gate.parameters()
+                }
+                within |= {
+                    p.name: (layer.placement.ranks, layer.token_split.ranks)
+                    for p in layer.experts.parameters()
                 }
         for parameter in self.module.parameters():
             senders, slices = within.get(parameter.name, (ALONE, ALONE))

@@ -10,10 +10,10 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from ..adapters.gates import BaseGate, LinearGate, require_capacity, require_top
-from ..capacity import Senders, ceil_of, prune
 from ..checks import require_count
 from ..ops.ranks import ALONE
-from ..router_options import RouterOptions
+from ..routing.capacity import CapacityGroup, ceil_of, prune
+from ..routing.options import RouterOptions
 
 __all__ = ["BaseGate", "DCGate", "GShardGate", "NaiveGate", "NoisyGate", "SwitchGate", "ZeroGate"]
 
@@ -46,6 +46,7 @@ class NaiveGate(LinearGate):
         """With `return_all_scores`, also return all the logits, `[tokens, experts]`."""
         ids, scores, zero = self._route(inp, self.top_k, self._options)
         self.set_loss(zero)
+        self._loss_is_unrecorded = False  # It has no gradient to lose.
         return (ids, scores, self.gate(inp)) if return_all_scores else (ids, scores)
 
 
@@ -80,7 +81,7 @@ class GShardGate(DCGate):
         def capacity_for(slots: Tensor) -> Tensor:
             return ceil_of(Fraction(2, self.tot_expert), ceil_of(rate / 2, slots))
 
-        return prune(ids, self.tot_expert, capacity_for, Senders.all_of(ALONE))
+        return prune(ids, self.tot_expert, capacity_for, CapacityGroup(ALONE))
 
 
 class SwitchGate(NaiveGate):
@@ -133,7 +134,7 @@ class NoisyGate(BaseGate):
         if self.top_k < self.tot_expert:  # The chance of being chosen, were its noise redrawn.
             to_beat = load * top_logits[:, -1:] + (1 - load) * top_logits[:, -2:-1]
             load = (1 + paddle.erf((clean - to_beat) / (spread * math.sqrt(2)))) / 2
-        if (routed := self._context.routed) is not None:
+        if (routed := self.gate_context.routed) is not None:
             importance, load = (rows * routed.astype(wide)[:, None] for rows in (importance, load))
         self.set_loss(_squared_variation(importance.sum(0)) + _squared_variation(load.sum(0)))
         return ids, scores

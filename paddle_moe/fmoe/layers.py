@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.communication.group import Group
 from paddle.utils import flatten, map_structure
 
-from ..adapters.counts import swap_counts
+from .._paddle.fleet import Group
+from .._paddle.tensors import beside
 from ..adapters.experts import LocalExperts
 from ..adapters.gates import BaseGate, spread_over
-from ..capacity import Senders
 from ..checks import require_count, require_tensors
-from ..expert_list import run_in_turn, seeded_in_turn, weighted_sum
-from ..ops import global_gather, global_scatter, transport
+from ..dispatch.all_to_all import dispatcher_for
+from ..dispatch.placement import Placement
+from ..dispatch.token_split import split_among
+from ..experts.in_turn import run_in_turn
+from ..experts.initializer import built_in_turn
 from ..ops.library import native
-from ..ops.precision import widened
-from ..ops.ranks import Ranks, ranks_of
+from ..ops.ranks import ranks_of
 from ..ops.sorting import SortedSlots
+from ..routing.capacity import CapacityGroup
 from .gates import NaiveGate
+from .general import ExpertFunction, mix_nested, on_cpu
 
 __all__ = ["FMoE", "mark_module_parallel_comm"]
 
-ExpertFunction = Callable[[Any, Tensor], Any]
 MakeExpert = Callable[[int], nn.Layer]
 
 
@@ -81,26 +83,30 @@ class FMoE(nn.Layer):
         self.world_size = require_count("world_size", world_size, native.max_experts)
         self.d_model, self.top_k = d_model, top_k
         self.gate_hook, self.mask, self.mask_dict = gate_hook, mask, mask_dict
-        self._ranks = spread_over("moe_group", moe_group, world_size)
-        self._slices = ranks_of("slice_group", slice_group if mp_group is None else mp_group)
+        ranks = spread_over("moe_group", moe_group, world_size)
+        self.token_split = split_among(
+            ranks_of("slice_group", slice_group if mp_group is None else mp_group)
+        )
+        makers: list[Any] = list(expert) if isinstance(expert, Sequence) else [expert] * num_expert
+        self.num_expert = len(makers)
+        self.placement = Placement.in_order(self.num_expert * ranks.size, ranks)
+        self._dispatcher = dispatcher_for(self.placement, d_hidden=None)
 
         if expert is not None:
-            makers = list(expert) if isinstance(expert, Sequence) else [expert] * num_expert
-            self.num_expert = len(makers)
-            first = self._ranks.rank * len(makers)
-            ids = seeded_in_turn(range(first, first + len(makers)))
-            self.experts = LocalExperts((makers[i - first](d_model) for i in ids), self._ranks)
+            own = self.placement.local_experts
+            experts = built_in_turn(lambda e: makers[own.index(e)](d_model), own)
+            self.experts = LocalExperts(experts.values(), ranks)
         without_bias = {} if gate_bias else {"gate_bias": False}
         takes_bias = isinstance(gate, type) and issubclass(gate, NaiveGate)
         self.gate = gate(
             d_model, self.num_expert, world_size, top_k, **without_bias if takes_bias else {}
         )
         if isinstance(self.gate, BaseGate):
-            self.gate._context.senders = Senders.all_of(self._ranks)
+            self.gate.gate_context.capacity_group = CapacityGroup(ranks)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "experts" and isinstance(value, nn.Layer) and self._ranks.size > 1:
+        if name == "experts" and isinstance(value, nn.Layer) and self.placement.is_spread:
             for parameter in value.parameters():  # Also a subclass's.
                 parameter.no_sync = True
 
@@ -113,11 +119,7 @@ class FMoE(nn.Layer):
         """Run this rank's experts on rows that are sorted by expert."""
         if not isinstance(self.experts, LocalExperts | nn.LayerList):
             return self.experts(inp, fwd_expert_count)
-        counts = fwd_expert_count.numpy()
-        ids = paddle.to_tensor(np.repeat(np.arange(len(counts)), counts)[:, None])
-        slots = SortedSlots(ids, len(counts), fwd_expert_count, pads=True)
-        experts = [functools.partial(_call_with_count, expert) for expert in self.experts]
-        return map_structure(slots.to_tokens, run_in_turn(experts, slots, inp))
+        return run_in_turn(list(self.experts), inp, fwd_expert_count.tolist(), _call_with_count)
 
     def forward(self, moe_inp: Any) -> Any:
         """Map `[tokens, d_model]`, or a nest of tensors with a row for each token, likewise."""
@@ -127,27 +129,19 @@ class FMoE(nn.Layer):
             if leaf.ndim != 2 or leaf.shape[0] != leaves[0].shape[0]:
                 shapes = [list(leaf.shape) for leaf in leaves]
                 raise ValueError(f"moe_inp must hold [tokens, width] tensors, got shapes {shapes}")
-        if self._slices.size == 1:
-            return self._forward_slice(moe_inp, self._mask_for(leaves[0]))
-
-        def share(whole: Tensor) -> Tensor:
-            return transport.take_share(whole, self._slices.id)
-
-        mask = self._mask_for(leaves[0])
-        outputs = self._forward_slice(
-            map_structure(share, moe_inp), mask if mask is None else share(mask)
-        )
-        return map_structure(
-            lambda y: transport.join_shares(y, leaves[0], self._slices.id), outputs
-        )
+        split, mask = self.token_split, self._mask_for(leaves[0])
+        own_mask = None if mask is None else split.share(mask)
+        outputs = self._forward_slice(map_structure(split.share, moe_inp), own_mask)
+        return map_structure(lambda y: split.restore(y, leaves[0]), outputs)
 
     def _mix(self, inp: Any, ids: Tensor, scores: Tensor) -> Any:
-        slots, rows = _through_experts(inp, ids, self.expert_fn, self.num_expert, self._ranks)
-        return map_structure(lambda leaf: weighted_sum(slots, leaf, widened(scores, leaf)), rows)
+        return mix_nested(self._dispatcher, self.num_expert, self.expert_fn, inp, ids, scores)
 
     def _forward_slice(self, inp: Any, mask: Tensor | None) -> Any:
         if mask is not None and mask.shape[0] == 0:
             mask = None
+        if mask is not None:  # Zero times a NaN in a masked token would reach the gate's gradient.
+            inp = map_structure(lambda x: paddle.where(mask == 0, x, paddle.zeros_like(x)), inp)
         with self._telling_gate(mask):
             ids, scores = self.gate(inp)
         if self.gate_hook is not None:
@@ -172,21 +166,18 @@ class FMoE(nn.Layer):
         if mask is None or not isinstance(self.gate, BaseGate):
             yield
             return
-        self.gate._context.routed = mask.flatten() == 0
+        self.gate.gate_context.routed = mask.flatten() == 0
         try:
             yield
         finally:
-            self.gate._context.routed = None
+            self.gate.gate_context.routed = None
 
     def _filled(self, y: Tensor, mask: Tensor, scores: Tensor) -> Tensor:
         total = scores.sum(-1, keepdim=True)
         for value, filling in (self.mask_dict or {}).items():
             if value != 0:
-                filling = (
-                    filling if filling.place._equals(y.place) else filling._copy_to(y.place, True)
-                )
                 weight = total * (mask == value).astype(total.dtype)
-                y = y + (weight * filling.astype(total.dtype)).astype(y.dtype)
+                y = y + (weight * beside(y, filling).astype(total.dtype)).astype(y.dtype)
         return y
 
 
@@ -214,30 +205,12 @@ def _fmoe_general_global_forward(
     require_tensors(gate=gate)
     ranks = spread_over("moe_group", kwargs.get("moe_group"), world_size)
     ids = gate.unsqueeze(-1) if gate.ndim == 1 else gate
-    slots, rows = _through_experts(inp, ids, expert_fn, num_expert, ranks)
-    return map_structure(lambda leaf: slots.to_slots(leaf).flatten(0, 1), rows)
-
-
-def _through_experts(
-    inp: Any, ids: Tensor, expert_fn: ExpertFunction, num_expert: int, ranks: Ranks
-) -> tuple[SortedSlots, Any]:
-    slots = SortedSlots(ids, num_expert * ranks.size, None, pads=False)
-    local_count = paddle.to_tensor(slots.counts, place=ids.place)
-    counts = [local_count.cpu(), swap_counts(local_count, ranks).cpu()]
-
-    def move(exchange: Callable[..., Tensor], rows: Any) -> Any:
-        if ranks.size == 1:
-            return rows
-        return map_structure(lambda leaf: exchange(leaf, *counts, ranks.group), rows)
-
-    rows = move(global_scatter, map_structure(slots.from_tokens, inp))
-    by_expert = _on_cpu(counts[1].numpy().reshape(ranks.size, num_expert).sum(0))
-    return slots, move(global_gather, expert_fn(rows, by_expert))
+    # Each slot travels as a token of its own.
+    slots = SortedSlots(paddle.zeros(ids.shape, "int32"), 1, on_cpu([math.prod(ids.shape)]))
+    rows, ids = map_structure(slots.from_tokens, inp), ids.reshape([-1, 1])
+    dispatcher = dispatcher_for(Placement.in_order(num_expert * ranks.size, ranks), d_hidden=None)
+    return mix_nested(dispatcher, num_expert, expert_fn, rows, ids, paddle.ones(ids.shape))
 
 
 def _call_with_count(expert: nn.Layer, rows: Any) -> Any:
-    return expert(rows, _on_cpu([flatten(rows)[0].shape[0]]))
-
-
-def _on_cpu(counts: Any) -> Tensor:
-    return paddle.to_tensor(counts, "int64", paddle.CPUPlace())
+    return expert(rows, on_cpu([flatten(rows)[0].shape[0]]))

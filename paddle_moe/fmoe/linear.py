@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ..checks import require_count, require_tensors
-from ..initializer import ExpertUniform
+from ..experts.initializer import ExpertUniform
 from ..ops.library import native
 from ..ops.sorting import grouped_linear
 

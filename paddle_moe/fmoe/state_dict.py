@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from paddle import nn
 
-from .. import arrays
-from ..arrays import Array
+from .._paddle import arrays
+from .._paddle.arrays import Array
 from ..checks import require_layer
 from ..experts import Experts
 from .layers import FMoE
@@ -76,7 +76,7 @@ def _of_experts(moe: FMoE, prefix: str, key: str, states: list[State]) -> Array:
             f"state_dicts hold {len(saved)} experts under {prefix!r}, but the layer has "
             f"{moe.num_expert} on each of {moe.world_size} rank(s)"
         )
-    first = moe._ranks.rank * moe.num_expert if len(saved) > moe.num_expert else 0
+    first = moe.placement.local_experts.start if len(saved) > moe.num_expert else 0
 
     def of_one(local: int) -> Array:
         state, saved_key, row = saved[first + local]

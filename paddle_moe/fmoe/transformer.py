@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from paddle import Tensor, nn
-from paddle.distributed.communication.group import Group
 from paddle.nn import functional
 
+from .._paddle.fleet import Group
+from .._paddle.layers import is_approximate
 from ..checks import require_tensors
-from ..expert_list import weighted_sum
+from ..dispatch.dispatcher import Batch
 from ..experts import Experts
+from ..experts.in_turn import weighted_sum
 from ..ops.precision import widened
 from ..ops.sorting import SortedSlots, grouped_linear
 from .layers import FMoE
@@ -57,7 +59,7 @@ class FMoETransformerMLP(FMoE):
             raise TypeError(f"activation must be callable, got {activation!r}")
         super().__init__(num_expert, d_model, **kwargs)
         sizes = d_model, d_hidden, num_expert * self.world_size
-        group = self._ranks.group if self.world_size > 1 else None
+        group = self.placement.ranks.group if self.world_size > 1 else None
         if name := _fused_name(activation):
             self.experts = Experts(*sizes, name, bias=True, ep_group=group)
         else:
@@ -84,8 +86,9 @@ class _UnfusedExperts(Experts):
         super().__init__(*sizes, "relu", bias=True, ep_group=group)
         self._function = activation
 
-    def _run_local(self, x: Tensor, ids: Tensor, scores: Tensor, counts: Tensor | None) -> Tensor:
-        slots = SortedSlots(ids, len(self.local_experts), counts, pads=False)
+    def compute(self, batch: Batch) -> Tensor:
+        x, ids, scores, *_ = batch
+        slots = SortedSlots(ids, len(self.local_experts))
         rows = grouped_linear(slots.from_tokens(x), self.up_weight, self.up_bias, slots.counts)
         if rows.shape[0] > 0:
             rows = self._function(rows)
@@ -94,7 +97,7 @@ class _UnfusedExperts(Experts):
 
 
 def _fused_name(activation: Activation) -> str | None:
-    if getattr(activation, "_approximate", False) not in (False, "none"):
+    if is_approximate(activation):
         return None
     kind = type(activation) if isinstance(activation, nn.Layer) else activation
     return next((name for fused, name in _FUSED.items() if fused is kind), None)

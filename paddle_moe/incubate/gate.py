@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from paddle import Tensor
-from paddle.distributed.communication.group import Group
 
+from .._paddle.fleet import Group
 from ..adapters.gates import BaseGate, LinearGate, require_capacity, require_top
-from ..router_options import RouterOptions
+from ..routing.options import RouterOptions
 
 __all__ = ["BaseGate", "GShardGate", "NaiveGate", "SwitchGate"]
 

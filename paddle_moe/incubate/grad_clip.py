@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from paddle import Tensor
-from paddle.distributed.communication.group import Group
 
+from .._paddle.fleet import Group
 from ..checks import require_factor
 from ..ops.ranks import ranks_of
 from ..parallel.clip import GlobalNormClip

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from paddle import Tensor, nn
-from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.utils import recompute
 
+from .._paddle.fleet import Group
+from .._paddle.modes import IS_PADDLE_3
 from ..adapters.experts import LocalExperts
-from ..capacity import Senders
 from ..checks import require_choice, require_tensors
-from ..compat import IS_PADDLE_3
-from ..ops.ranks import Ranks, ranks_of
-from ..ops.transport import gather_objects
-from ..tensor_split import TensorSplit
+from ..dispatch.token_split import split_among
+from ..experts.in_turn import call_plainly
+from ..ops.collectives import gather_objects
+from ..ops.ranks import ALONE, ranks_of
+from ..routing.capacity import CapacityGroup
 from .gate import BaseGate, GShardGate, NaiveGate, SwitchGate
 
 _GATES = {"naive": NaiveGate, "gshard": GShardGate, "switch": SwitchGate}
@@ -48,10 +48,10 @@ class MoELayer(nn.Layer):
         super().__init__()
         ranks, tensor_ranks = ranks_of("moe_group", moe_group), ranks_of("mp_group", mp_group)
         self.d_model, self.world_size = d_model, ranks.size
-        self.experts = LocalExperts(experts, ranks)
+        self.experts = LocalExperts(
+            experts, ranks, _recompute if recompute_interval > 0 else call_plainly
+        )
         self.num_expert = len(self.experts)
-        if recompute_interval > 0:
-            self.experts._wrap = _recomputed
 
         self.gate = (
             gate if isinstance(gate, BaseGate) else self._new_gate({} if gate is None else gate)
@@ -62,11 +62,10 @@ class MoELayer(nn.Layer):
                 f"{ranks.size} rank(s) hold {self.experts.num_experts}"
             )
         self.top_k = self.gate.top_k
-        self._split = None
-        self.gate._context.senders = Senders.all_of(ranks)
-        if tensor_ranks.size > 1 and set(tensor_ranks.members) <= set(ranks.members):
-            self._split = TensorSplit(tensor_ranks, sequence_parallel=False)
-            self.gate._context.senders = _one_of_each_batch(ranks, tensor_ranks)
+        shares_tokens = tensor_ranks.size > 1 and set(tensor_ranks.members) <= set(ranks.members)
+        self._split = split_among(tensor_ranks if shares_tokens else ALONE)
+        batches = gather_objects(tensor_ranks.members[0], ranks) if shares_tokens else None
+        self.gate.gate_context.capacity_group = CapacityGroup(ranks, batches)
 
     def forward(self, inp: Tensor) -> Tensor:
         """Map `[batch, length, d_model]` to the same shape."""
@@ -75,9 +74,8 @@ class MoELayer(nn.Layer):
             raise ValueError(f"inp must have shape [batch, length, d_model], got {list(inp.shape)}")
         x = inp.flatten(0, 1)
         scores, ids = self.gate(x)
-        if (split := self._split) is None:
-            return self.experts(x, ids, scores).reshape(inp.shape)
-        return split.output(self.experts(*map(split.share, (x, ids, scores))), inp)
+        y = self.experts(*map(self._split.share, (x, ids, scores)))
+        return self._split.restore(y, x).reshape(inp.shape)
 
     def _new_gate(self, config: dict[str, Any]) -> BaseGate:
         if not isinstance(config, dict):
@@ -85,15 +83,6 @@ class MoELayer(nn.Layer):
         kind = require_choice("gate['type']", config.get("type", "gshard") or "naive", _GATES)
         top_k = config.get("top_k", 1 if kind == "switch" else 2)
         return _GATES[kind](self.d_model, self.num_expert, self.world_size, top_k)
-
-
-def _one_of_each_batch(ranks: Ranks, tensor_ranks: Ranks) -> Senders:
-    batches = gather_objects(tensor_ranks.members[0], ranks)
-    return Senders.of_batches(ranks.id, batches, tensor_ranks.members[0])
-
-
-def _recomputed(expert: nn.Layer) -> Callable[[Tensor], Tensor]:
-    return functools.partial(_recompute, expert)
 
 
 def _recompute(expert: nn.Layer, rows: Tensor) -> Tensor:

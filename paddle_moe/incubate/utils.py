@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import paddle
 from paddle import Tensor
-from paddle.distributed.communication.group import Group
 
+from .._paddle.fleet import Group
 from ..adapters.counts import swap_counts
 from ..adapters.gates import spread_over
 from ..ops import assign_pos as _assign_pos

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import paddle
 from paddle import Tensor
-from paddle.distributed.communication.group import Group
 
+from .._paddle.fleet import Group
+from .._paddle.modes import same_in_every_mode
 from ..checks import require_flag, require_tensors
-from ..compat import dtype_name, same_in_every_mode, without_gradient
-from .ranks import is_member, ranks_of, run_on_group, world_group
+from .collectives import floats_only_get_gradients, shake_hands
+from .link import recorded
+from .ranks import ALONE, GroupOperator, is_member, ranks_of, world_group
+
+_OPERATORS = {name: GroupOperator(name) for name in ("global_scatter", "global_gather")}
 
 
 def global_scatter(
@@ -71,5 +76,9 @@ def _id_of(group: Group | None) -> int | None:
 @same_in_every_mode
 def _move(name: str, x: Tensor, local_count: Tensor, global_count: Tensor, group_id: int) -> Tensor:
     require_tensors(x=x, local_count=local_count, global_count=global_count)
-    (moved,) = run_on_group(name, [x, local_count, global_count], group_id)
-    return moved if "float" in dtype_name(x) else without_gradient(moved)
+    if paddle.in_dynamic_mode() and group_id != ALONE.id:
+        # A rank that wants no gradient itself must still carry those of its peers.
+        wanted = paddle.is_grad_enabled() and not x.stop_gradient
+        x = recorded(x) if shake_hands(name, group_id, wants_gradient=wanted).wants_gradient else x
+    outputs = _OPERATORS[name](group_id, X=x, LocalCount=local_count, GlobalCount=global_count)
+    return floats_only_get_gradients(outputs["Moved"])

@@ -1,59 +1,59 @@
-"""The experts, with their weights' gradients added straight to fleet's float32 `main_grad`."""
+"""Lets the experts' backward pass add their weights' gradients straight to fleet's `main_grad`.
+
+`clear_grad` may replace that tensor between the passes, so the operator asks for it when it runs.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
 
 import paddle
 from paddle import Tensor
 
-from .library import run_op
+from .._paddle.modes import in_paddle_grad
+from .._paddle.tensors import dtype_name
+from .library import native
+from .weights import DOWN, UP
 
-_WEIGHTS = slice(2, 4)  # Among x, the scores and the parameters.
-_WEIGHT_BITS = 0b1100
+_MAY_ADD = (UP[0], DOWN[0])
+_ALIGNMENT = 16
 
-
-def has_main_grad(weights: list[Tensor]) -> bool:
-    """Say whether some of the weights train, and all of those have a `main_grad`."""
-    if not (hasattr(weights[0], "main_grad") or hasattr(weights[1], "main_grad")):
-        return False
-    trained = [weight for weight in weights if not weight.stop_gradient]
-    return bool(trained) and all(hasattr(weight, "main_grad") for weight in trained)
+_weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_stand_ins: dict[int, Tensor] = {}  # For each open `main_grad` that the kernels cannot write to.
 
 
-class ExpertsIntoMainGrad(paddle.autograd.PyLayer):
-    """Looks `main_grad` up during the backward pass: `clear_grad` may have replaced it by then."""
-
-    @staticmethod
-    def forward(
-        context: Any, name: str, attributes: list[Any], ids: Tensor, counts: Any, *inputs: Tensor
-    ) -> Tensor:
-        """Run the experts operator `name` on x, the scores and the parameters."""
-        y, *kept = run_op(name, [*inputs, ids, counts], attributes)
-        context.attributes, context.weights = attributes, inputs[_WEIGHTS]
-        context.no_grads = [None] if counts is None else [None, None]  # For the ids and counts.
-        context.save_for_backward(*inputs, ids, *kept)
-        return y
-
-    @staticmethod
-    def backward(context: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Return the gradient of each tensor given to `forward`, but for the weights'."""
-        *inputs, ids, pre_activation, layout = context.saved_tensor()
-        activation, _, portable, wanted = context.attributes
-        wanted &= ~_WEIGHT_BITS
-        sums = [_sum_of(weight) for weight in context.weights]
-        grads = run_op(
-            "paddle_moe_backprop_experts",
-            [inputs, ids, pre_activation, layout, y_grad, *sums],
-            [activation, portable, wanted],
-        )
-        kept = (grads[i] if wanted >> i & 1 else None for i in range(len(inputs)))
-        return (*context.no_grads, *kept)
+def main_grad_keys(operands: dict[str, Tensor], wanted: list[str]) -> list[int]:
+    """Return a key for each operand that has a `main_grad` to add to, or 0; or nothing at all."""
+    adding = [name for name in _MAY_ADD if name in wanted and hasattr(operands[name], "main_grad")]
+    if not adding:
+        return []
+    for name in adding:
+        _weights[id(operands[name])] = operands[name]
+    return [id(tensor) if name in adding else 0 for name, tensor in operands.items()]
 
 
-def _sum_of(weight: Tensor) -> Tensor | None:
-    if weight.stop_gradient:
-        return None
+def _open(key: int) -> int:
+    weight = _weights.get(key)
+    if weight is None or not hasattr(weight, "main_grad") or in_paddle_grad():
+        return 0
+    wide = "float64" if dtype_name(weight) == "float64" else "float32"
     if weight.main_grad is None:
-        weight.main_grad = paddle.zeros_like(weight, "float32")
-    return weight.main_grad
+        weight.main_grad = paddle.zeros_like(weight, wide)
+    total = weight.main_grad
+    found, expected = (
+        f"{dtype} of shape {list(tensor.shape)} on {tensor.place}"
+        for dtype, tensor in ((dtype_name(total), total), (wide, weight))
+    )
+    if found != expected:
+        raise ValueError(f"main_grad must be {expected}, as its parameter needs; got {found}")
+    if not total.is_contiguous() or total.data_ptr() % _ALIGNMENT:
+        total = _stand_ins[key] = paddle.zeros_like(weight, wide)
+    return total.data_ptr()
+
+
+def _close(key: int) -> None:
+    if key in _stand_ins:
+        _weights[key].main_grad.add_(_stand_ins.pop(key))
+
+
+native.set_main_grads(_open, _close)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from ..compat import autocast_dtype, dtype_name
+from .._paddle.modes import autocast_dtype
+from .._paddle.tensors import dtype_name
 
 _CAST_BY_AMP = ("float32", "float16", "bfloat16")
 
@@ -15,11 +16,16 @@ def compute_dtype(x: Tensor) -> str:
     return (autocast_dtype() or name) if name in _CAST_BY_AMP else name
 
 
-def autocast(tensors: list[Tensor]) -> list[Tensor]:
+def as_computed(x: Tensor) -> Tensor:
     """Cast as for a matrix product, which Paddle does not do for custom operators."""
+    return x if dtype_name(x) == compute_dtype(x) else x.astype(compute_dtype(x))
+
+
+def autocast(operands: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same for several."""
     if autocast_dtype() is None:
-        return tensors
-    return [t if dtype_name(t) == compute_dtype(t) else t.astype(compute_dtype(t)) for t in tensors]
+        return operands
+    return {name: as_computed(tensor) for name, tensor in operands.items()}
 
 
 def widened(factors: Tensor, x: Tensor) -> Tensor:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
-from paddle.distributed.communication.group import Group
 
-from ..compat import eagerly
-from .library import run_op
+from .._paddle.fleet import Group
+from .._paddle.modes import eagerly
+from .operator import Operator
 
 _NO_GROUP = -1
 
@@ -76,13 +75,17 @@ def world_group() -> Group | None:
     return None
 
 
-def run_on_group(
-    name: str, inputs: list[Tensor], group_id: int, attributes: Sequence[int] = ()
-) -> list[Tensor]:
-    """Run an operator that communicates."""
-    _connect(group_id)
-    # The `ring_id` names no group, so that Paddle does not move the operator to that one's stream.
-    return run_op(f"paddle_moe_{name}", inputs, [*attributes, group_id, _NO_GROUP])
+class GroupOperator:
+    """An operator that communicates within a group."""
+
+    def __init__(self, name: str) -> None:
+        self._operator = Operator(name)
+
+    def __call__(self, group_id: int, **arguments: Any) -> dict[str, Tensor]:
+        """As for `Operator`."""
+        _connect(group_id)
+        # The `ring_id` names no group, so that Paddle leaves the operator on its own stream.
+        return self._operator(**arguments, group_id=group_id, ring_id=_NO_GROUP)
 
 
 @functools.cache

@@ -5,13 +5,18 @@ Ids and counts are int32 or int64. An id outside the experts' range means "dropp
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from paddle import Tensor
 
+from .._paddle.modes import same_in_every_mode
+from .._paddle.operators import without_gradient
 from ..checks import require_count, require_tensors
-from ..compat import same_in_every_mode, without_gradient
-from .library import native, run_op
+from .library import native
+from .operator import Operator
+
+_COUNT, _ASSIGN, _LIMIT, _PRUNE, _DROP = map(
+    Operator,
+    ("number_count", "assign_pos", "limit_by_capacity", "prune_gate_by_capacity", "random_routing"),
+)
 
 
 @same_in_every_mode
@@ -27,7 +32,7 @@ def number_count(numbers: Tensor, upper_range: int) -> Tensor:
     """
     require_tensors(numbers=numbers)
     upper_range = require_count("upper_range", upper_range, native.max_experts)
-    return _run("number_count", [numbers], [upper_range])
+    return without_gradient(_COUNT(Numbers=numbers, upper_range=upper_range)["Counts"])
 
 
 @same_in_every_mode
@@ -44,7 +49,7 @@ def assign_pos(x: Tensor, cum_count: Tensor) -> Tensor:
         `[cum_count[-1]]` indices into the flattened `x`, of the type of `cum_count`.
     """
     require_tensors(x=x, cum_count=cum_count)
-    return _run("assign_pos", [x, cum_count], [True])
+    return without_gradient(_ASSIGN(X=x, CumCount=cum_count, trims=True)["Positions"])
 
 
 @same_in_every_mode
@@ -62,7 +67,8 @@ def limit_by_capacity(expert_count: Tensor, capacity: Tensor, n_worker: int) -> 
     """
     require_tensors(expert_count=expert_count, capacity=capacity)
     n_worker = require_count("n_worker", n_worker, native.max_experts)
-    return _run("limit_by_capacity", [expert_count, capacity], [n_worker])
+    outputs = _LIMIT(ExpertCount=expert_count, Capacity=capacity, n_worker=n_worker)
+    return without_gradient(outputs["Granted"])
 
 
 @same_in_every_mode
@@ -81,11 +87,13 @@ def prune_gate_by_capacity(
         The surviving ids, of the shape and type of `gate_idx`.
     """
     require_tensors(gate_idx=gate_idx, expert_count=expert_count)
-    sizes = [
-        require_count("n_expert", n_expert, native.max_experts),
-        require_count("n_worker", n_worker, native.max_experts),
-    ]
-    return _run("prune_gate_by_capacity", [gate_idx, expert_count], sizes)
+    outputs = _PRUNE(
+        GateIdx=gate_idx,
+        ExpertCount=expert_count,
+        n_expert=require_count("n_expert", n_expert, native.max_experts),
+        n_worker=require_count("n_worker", n_worker, native.max_experts),
+    )
+    return without_gradient(outputs["Pruned"])
 
 
 @same_in_every_mode
@@ -104,8 +112,4 @@ def random_routing(topk_idx: Tensor, topk_value: Tensor, prob: Tensor, topk: int
     require_tensors(topk_idx=topk_idx, topk_value=topk_value, prob=prob)
     if topk != 2:
         raise ValueError(f"topk must be 2, since only a second choice is dropped; got {topk!r}")
-    return _run("random_routing", [topk_idx, topk_value, prob])
-
-
-def _run(name: str, inputs: list[Tensor], attributes: Sequence[int] = ()) -> Tensor:
-    return without_gradient(run_op(f"paddle_moe_{name}", inputs, attributes)[0])
+    return without_gradient(_DROP(TopkIdx=topk_idx, TopkValue=topk_value, Prob=prob)["Kept"])

@@ -1,8 +1,16 @@
 """Training with experts spread over ranks, with fleet or without."""
 
-from .checkpoint import load_checkpoint, save_checkpoint
-from .checkpoint_files import CheckpointError
+from .checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from .groups import expert_group
+from .norm import clip_grad_norm_, grad_norm
 from .setup import prepare
 
-__all__ = ["CheckpointError", "expert_group", "load_checkpoint", "prepare", "save_checkpoint"]
+__all__ = [
+    "CheckpointError",
+    "clip_grad_norm_",
+    "expert_group",
+    "grad_norm",
+    "load_checkpoint",
+    "prepare",
+    "save_checkpoint",
+]

@@ -6,13 +6,11 @@ from collections.abc import Callable
 
 import paddle
 from paddle import Tensor
-from paddle.nn.clip import ClipGradBase, _squared_l2_norm
 
-from ..compat import dtype_name
-from ..ops import transport
+from .._paddle.optimizers import ClipGradBase, Gradients
+from .._paddle.tensors import dtype_name, squared_norm
+from ..ops.collectives import sum_over_ranks
 from ..ops.ranks import Ranks
-
-Gradients = list[tuple[Tensor, Tensor]]
 
 
 class GlobalNormClip(ClipGradBase):
@@ -28,16 +26,19 @@ class GlobalNormClip(ClipGradBase):
 
     def __call__(self, gradients: Gradients) -> Gradients:
         """Scale the gradients. Every rank takes part, even one that has none."""
-        squares = [
-            _squared_l2_norm(grad if _is_wide(grad) else grad.astype("float32")).astype("float64")
-            for parameter, grad in gradients
-            if _is_clipped(parameter, grad) and self._counts_here(parameter)
-        ]
-        own = paddle.concat([paddle.zeros([1], "float64"), *(s.reshape([1]) for s in squares)])
-        norm = transport.sum_over_ranks(own.sum(keepdim=True), self._ranks.id).sqrt()
+        counted = [g for p, g in gradients if _is_clipped(p, g) and self._counts_here(p)]
+        norm = global_norm(counted, self._ranks)
         limit = paddle.to_tensor([self.clip_norm], "float64")
         factor = limit / paddle.maximum(norm, limit)
-        return [(p, _scaled(g, factor) if _is_clipped(p, g) else g) for p, g in gradients]
+        return [(p, scaled(g, factor) if _is_clipped(p, g) else g) for p, g in gradients]
+
+
+def global_norm(grads: list[Tensor], ranks: Ranks) -> Tensor:
+    """Return the 2-norm of all the ranks' gradients together, as one float64 element."""
+    squares = [squared_norm(grad if _is_wide(grad) else grad.astype("float32")) for grad in grads]
+    parts = [square.astype("float64").reshape([1]) for square in squares]
+    own = paddle.concat([paddle.zeros([1], "float64"), *parts])
+    return sum_over_ranks(own.sum(keepdim=True), ranks.id).sqrt()
 
 
 def _is_wide(grad: Tensor) -> bool:
@@ -48,6 +49,7 @@ def _is_clipped(parameter: Tensor, grad: Tensor | None) -> bool:
     return grad is not None and getattr(parameter, "need_clip", True)
 
 
-def _scaled(grad: Tensor, factor: Tensor) -> Tensor:
+def scaled(grad: Tensor, factor: Tensor) -> Tensor:
+    """Return the gradient times the factor; in dygraph, in place."""
     factor = factor.astype(grad.dtype).reshape([])
     return grad.multiply_(factor) if paddle.in_dynamic_mode() else grad * factor

@@ -6,12 +6,16 @@ import paddle
 from paddle import Tensor
 
 
+def find_gradient(parameter: Tensor) -> Tensor | None:
+    """Return `main_grad` or `grad`, if there is one."""
+    return parameter.main_grad if hasattr(parameter, "main_grad") else parameter.grad
+
+
 def gradient_of(parameter: Tensor) -> Tensor:
-    """Return `main_grad` or `grad`. A missing one is made of zeros, so that no rank sits out."""
-    if hasattr(parameter, "main_grad"):
-        if parameter.main_grad is None:
+    """The same, but a missing one is made of zeros, so that this rank need not sit out."""
+    if find_gradient(parameter) is None:
+        if hasattr(parameter, "main_grad"):
             parameter.main_grad = paddle.zeros_like(parameter, "float32")
-        return parameter.main_grad
-    if parameter._grad_ivar() is None:
-        parameter._copy_gradient_from(paddle.zeros_like(parameter))
-    return parameter._grad_ivar()
+        else:
+            parameter.grad = paddle.zeros_like(parameter)
+    return find_gradient(parameter)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import paddle.distributed as dist
-from paddle.distributed.communication.group import Group
 
+from .._paddle.fleet import Group
+from .._paddle.modes import eagerly
 from ..checks import require_count
-from ..compat import eagerly
 from .topology import Topology
 
 Members = tuple[int, ...]

@@ -5,19 +5,23 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
+import paddle.distributed as dist
 from paddle import nn
-from paddle.distributed import fleet
 
+from .._paddle import fleet
+from .._paddle.layers import state_of
+from .._paddle.modes import eagerly
+from .._paddle.optimizers import follow_scale, parameters_of, replace_clips, unwrapped
+from .._paddle.tensors import has_values
 from ..checks import require_count, require_flag, require_layer
-from ..compat import eagerly
+from ..dispatch.layer_plan import PlannedLayer
+from ..routing.aux_loss import set_aux_loss_scale
 from .clip import GlobalNormClip
-from .layout import Layout
-from .loss_scale import follow_loss_scale
+from .fleet.refusals import require_elementwise, require_supported
 from .optimizer import ExpertOptimizer
-from .refusals import require_elementwise, require_supported
+from .plan import Plan, make_plan
 from .static import StaticExpertOptimizer
 from .topology import Topology
-from .wrappers import find, model_wrappers, optimizer_wrappers
 
 
 def prepare(
@@ -56,39 +60,59 @@ def prepare(
             "set_aux_loss_scale before the layers"
         )
     require_supported(model, optimizer)
-    plain = optimizer_wrappers(optimizer)[-1]
+    plain, is_static = unwrapped(optimizer), not paddle.in_dynamic_mode()
+    trained = [] if is_static else parameters_of(optimizer)
     with eagerly():
         topology = Topology.current()
         _require_wrapped(model, optimizer, topology)
-        layout = Layout(model, topology, sequence_parallel)
-        if any(topology.gather(bool(layout.replicas))):
-            require_elementwise(plain)
+        plan = make_plan(model, trained, topology, sequence_parallel=sequence_parallel)
+    if plan.has_spread_experts:
+        require_elementwise(plain)
+
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, PlannedLayer):
+            layer.follow_plan(plan.for_layers)
     if topology.world.size > 1:
-        _replace_clips(plain, layout)
-    if not paddle.in_dynamic_mode():
-        return StaticExpertOptimizer(optimizer, layout)
-    follow_loss_scale(model, scaler, accumulate_steps)
-    return ExpertOptimizer(model, optimizer, layout, knows_scaler=scaler is not None)
+        replace_clips(plain, lambda clip: _across_ranks(clip, plan))
+    if is_static:
+        return StaticExpertOptimizer(optimizer, plan)
+    if topology.world.size > 1:
+        _start_alike([*state_of(model).values(), *trained], plan)
+    steps = accumulate_steps or fleet.pipeline_loss_divisor(model)
+    if scaler is None:
+        set_aux_loss_scale(model, 1 / steps)
+    else:
+        follow_scale(scaler, lambda scale: set_aux_loss_scale(model, scale / steps))
+    return ExpertOptimizer(model, optimizer, plan, knows_scaler=scaler is not None)
 
 
 def _require_wrapped(model: nn.Layer, optimizer: Any, topology: Topology) -> None:
     if topology.data.size == topology.world.size:
         return
-    if not isinstance(optimizer, fleet.meta_optimizers.HybridParallelOptimizer):
+    if not isinstance(optimizer, fleet.HybridParallelOptimizer):
         raise ValueError("optimizer must be the result of fleet.distributed_optimizer")
-    if find(fleet.meta_parallel.meta_parallel_base.MetaParallelBase, model_wrappers(model)) is None:
+    if fleet.find_wrapper(fleet.MetaParallelBase, model) is None:
         raise ValueError("model must be the result of fleet.distributed_model")
 
 
-def _replace_clips(optimizer: paddle.optimizer.Optimizer, layout: Layout) -> None:
-    def replacement(clip: Any) -> Any:
-        while "_clip" in getattr(clip, "__dict__", {}):  # Fleet wraps the user's.
-            clip = clip._clip
-        if not isinstance(clip, nn.ClipGradByGlobalNorm | GlobalNormClip):
-            return clip
-        return GlobalNormClip(clip.clip_norm, layout.topology.world, layout.is_first_copy)
+def _across_ranks(clip: Any, plan: Plan) -> Any:
+    def counts_here(parameter: paddle.Tensor) -> bool:
+        known = plan.tensors.get(parameter.name)  # A static program may have others.
+        return plan.topology.world.rank == 0 if known is None else known.counts_in_norm
 
-    optimizer._grad_clip = replacement(optimizer._grad_clip)
-    for group in optimizer._param_groups or []:
-        if isinstance(group, dict) and "grad_clip" in group:
-            group["grad_clip"] = replacement(group["grad_clip"])
+    if not isinstance(clip, nn.ClipGradByGlobalNorm | GlobalNormClip):
+        return clip
+    return GlobalNormClip(clip.clip_norm, plan.topology.world, counts_here)
+
+
+@paddle.no_grad()
+def _start_alike(tensors: list[paddle.Tensor], plan: Plan) -> None:
+    """Give every copy the first one's values, which may have changed since any wrapper did."""
+    tensors = [tensor for tensor in plan.in_order(tensors) if 0 not in tensor.shape]
+    lazy = [plan[tensor].key for tensor in tensors if not has_values(tensor)]
+    for key in (key for keys in plan.topology.gather(lazy[:1]) for key in keys):
+        raise ValueError(f"{key} was made under LazyGuard: call its initialize() before prepare")
+    for tensor in tensors:
+        for ranks in plan[tensor].copies:
+            if ranks.size > 1:
+                dist.broadcast(tensor, ranks.members[0], ranks.group)

@@ -8,17 +8,20 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ..compat import revise_start
-from ..ops import transport
+from .._paddle.fleet import StaticOptimizerWrapper
+from .._paddle.initializers import revise_start
+from .._paddle.optimizers import append_update
+from ..ops.collectives import sum_over_ranks
 from ..ops.ranks import Ranks
-from .layout import Layout
+from .plan import Plan
 
 
-class StaticExpertOptimizer:
+class StaticExpertOptimizer(StaticOptimizerWrapper):
     """Passes all but `minimize` on to the optimizer that it wraps."""
 
-    def __init__(self, optimizer: paddle.optimizer.Optimizer, layout: Layout) -> None:
-        self._inner_opt, self._layout = optimizer, layout
+    def __init__(self, optimizer: paddle.optimizer.Optimizer, plan: Plan) -> None:
+        super().__init__(optimizer)
+        self._wrapped, self._plan = optimizer, plan
 
     def minimize(
         self,
@@ -34,22 +37,20 @@ class StaticExpertOptimizer:
                 revise_start(startup, parameter.name, functools.partial(_from_first, copies))
         gradients = [
             (parameter, self._reduced(parameter, grad))
-            for parameter, grad in self._inner_opt.backward(loss, startup, parameters, no_grad_set)
+            for parameter, grad in self._wrapped.backward(loss, startup, parameters, no_grad_set)
             if grad is not None
         ]
-        return self._inner_opt._apply_optimize(loss, startup, gradients), gradients
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner_opt, name)
+        return append_update(self._wrapped, loss, startup, gradients), gradients
 
     def _copies(self, parameter: Tensor) -> Ranks:
-        return self._layout.replicas.get(parameter.name, self._layout.topology.world)
+        plan = self._plan.tensors.get(parameter.name)
+        return plan.summed_over if plan and plan.is_expert else self._plan.topology.world
 
     def _reduced(self, parameter: Tensor, grad: Tensor) -> Tensor:
-        share = paddle.scale(grad, 1 / self._layout.topology.num_batches)
+        share = paddle.scale(grad, 1 / self._plan.topology.num_batches)
         copies = self._copies(parameter)
-        return transport.sum_over_ranks(share, copies.id) if copies.size > 1 else share
+        return sum_over_ranks(share, copies.id) if copies.size > 1 else share
 
 
 def _from_first(copies: Ranks, value: Tensor) -> Tensor:
-    return transport.sum_over_ranks(paddle.scale(value, float(copies.rank == 0)), copies.id)
+    return sum_over_ranks(paddle.scale(value, float(copies.rank == 0)), copies.id)

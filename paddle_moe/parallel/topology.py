@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from paddle.distributed import fleet
-
+from .._paddle.fleet import hybrid_group
+from ..ops.collectives import gather_objects
 from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
-from ..ops.transport import gather_objects
 
 Value = TypeVar("Value")
 
@@ -59,8 +58,3 @@ class Topology:
     def gather(self, value: Value) -> list[Value]:
         """Return every rank's value, in order. All ranks must call this."""
         return gather_objects(value, self.world)
-
-
-def hybrid_group() -> Any:
-    """Return fleet's record of its groups, or None."""
-    return getattr(fleet.fleet, "_hcg", None)

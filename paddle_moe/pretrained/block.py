@@ -5,38 +5,37 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 import numpy as np
 import paddle
-from paddle import Tensor
-from paddle.distributed.communication.group import Group
+from paddle import Tensor, nn
 
-from .. import arrays
-from ..arrays import Array
+from .._paddle import arrays
+from .._paddle.arrays import Array
+from .._paddle.fleet import Group
+from .._paddle.tensors import dtype_name
 from ..checks import require_choice, require_count
-from ..compat import dtype_name
 from ..experts import Experts
-from ..ops.ranks import ranks_of
-from ..shared_expert import SharedExpertOptions
+from ..experts.bank import place_experts
+from ..experts.shared import SharedExpertOptions
 from .families import FAMILIES, Family
 from .files import ModelFiles
 from .quantised import has_weight, read_weight, require_readable
 
-if TYPE_CHECKING:
-    from ..layer import MoE
+Layer = TypeVar("Layer", bound=nn.Layer)
 
 _GATED = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
 _STANDARD = ("gate_proj", "up_proj", "down_proj")
 
 
 def load_block(
-    kind: type[MoE],
+    kind: type[Layer],
     folder_or_hub_name: str | os.PathLike[str],
     layer: int,
     dtype: str,
     ep_group: Group | None,
-) -> MoE:
+) -> Layer:
     """See `MoE.from_pretrained`."""
     require_choice("dtype", dtype, ("float16", "bfloat16", "float32", "float64"))
     files = ModelFiles(folder_or_hub_name)
@@ -46,8 +45,10 @@ def load_block(
     except KeyError as error:
         raise ValueError(f"the config.json of {files.name} lacks {error}") from error
     router = block.read(f"{block.router}.weight")
-    (num_experts, d_model), ranks = router.shape, ranks_of("ep_group", ep_group)
-    d_hidden = len(block.expert(num_experts * ranks.rank // ranks.size)["down_weight"])
+    num_experts, d_model = router.shape
+    d_hidden = len(
+        block.expert(place_experts(num_experts, ep_group).local_experts[0])["down_weight"]
+    )
     shared = block.shared()
     gate = block.family.shared_gate
     shared_options = shared and SharedExpertOptions(len(shared["down_weight"]), gate is not None)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..checks import require_count, require_factor, require_flag
 from ..ops.library import native
-from ..router_options import RouterOptions
+from ..routing.options import RouterOptions
 
 Config = Mapping[str, Any]
 

@@ -13,7 +13,7 @@ import numpy as np
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
-from ..arrays import Array
+from .._paddle.arrays import Array
 
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from ..arrays import Array
+from .._paddle.arrays import Array
 from .files import ModelFiles
 
 _READABLE = ("fp8", "mxfp4")

@@ -103,9 +103,9 @@ def bytes_of_a_step():
     return forward, native.bytes_sent() - before - forward
 
 
-def test_a_token_travels_once_to_a_rank_and_counts_only_in_the_forward_pass(device):
-    row, choices, counts = 4 * 1024, 4 * 6, 4 * (2 + 2)
-    expected = (10 * (2 * row + 2 * choices) + counts, 10 * (2 * row + choices))
+def test_a_token_travels_once_to_a_rank(device):
+    row, choices, header = 4 * 1024, 4 * 6, 100
+    expected = (10 * (2 * row + 2 * choices) + header, 10 * (2 * row + choices) + 2 * header)
     assert on_ranks(2, bytes_of_a_step, device=device) == [expected] * 2
 
 

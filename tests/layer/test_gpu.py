@@ -8,7 +8,7 @@ from paddle.device.cuda.graphs import CUDAGraph
 from support import TOLERANCES, Backend, Case, to_float64, to_tensor
 
 from paddle_moe import MoE, RouterOptions, set_aux_loss_scale
-from paddle_moe.compat import dtype_name
+from paddle_moe._paddle.tensors import dtype_name
 
 pytestmark = pytest.mark.usefixtures("gpu")
 half_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

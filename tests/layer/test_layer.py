@@ -10,8 +10,7 @@ from support import Backend, Case, assert_close, to_float64, to_tensor
 
 import reference
 from paddle_moe import MoE, set_aux_loss_scale
-from paddle_moe.ops import fused
-from paddle_moe.ops.library import run_op
+from paddle_moe.ops.operator import Operator
 
 ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "silu"]
 
@@ -148,11 +147,12 @@ def test_a_frozen_weights_gradient_is_never_allocated():
     case = Case(Backend("cpu", "float32"))
     up, down = case.parameters["up_weight"], case.parameters["down_weight"]
     ids, scores, _ = case.moe.router(case.x)
+    experts, operands = Operator("experts"), {"X": case.x, "Scores": scores, "Up": up, "Down": down}
     up.stop_gradient = True
-    wanted = fused._wanted_grads([case.x, scores], [up, down])
+    wanted = experts.wanted_grads(operands, ())
     up.stop_gradient = False
-    inputs, attributes = [case.x, scores, up, down, ids, None], ["swiglu", True, False, wanted]
-    case.backward(run_op("paddle_moe_experts", inputs, attributes)[0])
+    settings = {"activation": "swiglu", "keep_pre_activation": True, "portable": False}
+    case.backward(experts(**operands, Ids=ids, **settings, wanted_grads=wanted)["Y"])
     assert up.grad is None or 0 in up.grad.shape
     case.check({"down_weight": down.grad})
 

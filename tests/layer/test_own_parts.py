@@ -1,7 +1,5 @@
 """Users' own routers and experts, on one rank and on several."""
 
-import copy
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -104,12 +102,12 @@ def test_an_own_routers_loss_is_added_in_each_backward_pass():
     assert moe.router.weight.grad.item() == 12
 
 
-def test_an_own_routers_loss_is_never_left_out_of_a_trace():
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_an_own_routers_loss_is_never_left_out_of_a_trace(device, full_graph):
     moe, x = MoE(WIDTH, 4, 4, 2, router=SquaredWeight()), paddle.ones([3, WIDTH])
-    with pytest.raises(RuntimeError, match="return_aux=True"):
-        paddle.jit.to_static(copy.deepcopy(moe), full_graph=True)(x)
-    paddle.jit.to_static(moe, full_graph=False)(x).sum().backward()
-    assert moe.router.weight.grad.item() == 6
+    set_aux_loss_scale(moe, 0.5)
+    paddle.jit.to_static(moe, full_graph=full_graph)(x).sum().backward()
+    assert moe.router.weight.grad.item() == 3
 
 
 def with_constant_experts_on_one_rank():

@@ -20,7 +20,7 @@ from paddle_moe import (
     set_aux_loss_scale,
     update_selection_bias,
 )
-from paddle_moe.compat import IS_PADDLE_3
+from paddle_moe._paddle.modes import IS_PADDLE_3
 
 LOSSES = {"balance_loss": 4.0, "z_loss": 0.25}
 GROUPS = {"num_groups": 4, "top_groups": 2}

@@ -9,9 +9,10 @@ from pathlib import Path
 import paddle
 import pytest
 
-from paddle_moe import MoE, hardware
+from paddle_moe import MoE
 from paddle_moe.__main__ import main
 from paddle_moe.cli import info
+from paddle_moe.ops import hardware
 
 
 def test_info_checks_each_type(device, capsys):

@@ -18,7 +18,7 @@ from support import assert_close, to_tensor
 from support.ranks import on_ranks
 
 from paddle_moe import MoE
-from paddle_moe.compat import dtype_name
+from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.pretrained.families import FAMILIES
 
 pytestmark = pytest.mark.skipif(

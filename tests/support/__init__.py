@@ -8,7 +8,7 @@ import paddle
 
 import reference
 from paddle_moe import MoE, RouterOptions
-from paddle_moe.compat import dtype_name
+from paddle_moe._paddle.tensors import dtype_name
 
 # A 16-bit result is rounded up to six times on its way; these allow about 2.5 units of rounding.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 1.25e-3, "bfloat16": 1e-2}

@@ -1,17 +1,17 @@
 #include "kernels/dispatch.h"
 
-#include <cstring>
-
 namespace paddle_moe {
+namespace {
 
-void Run(const AddressParcels& task, Cpu) {
-  for (int32_t slot = 0; slot < task.size; ++slot) task(slot);
+template <typename Task>
+void RunItems(const Task& task) {
+  for (int32_t i = 0; i < task.size; ++i) task(i);
 }
 
-void Run(const LabelParcels& task, Cpu) {
-  for (int32_t slot = 0; slot < task.size; ++slot) task(slot);
-}
+}  // namespace
 
-void Run(const CopyBytes& task, Cpu) { std::memcpy(task.to, task.from, task.size); }
+void Run(const LookUpDestinations& task, Cpu) { RunItems(task); }
+void Run(const RecordTraffic& task, Cpu) { RunItems(task); }
+void Run(const LabelSentTokens& task, Cpu) { RunItems(task); }
 
 }  // namespace paddle_moe

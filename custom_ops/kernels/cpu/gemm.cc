@@ -31,7 +31,9 @@ void ForEachChunk(const Groups& groups, const Rows& rows, Body body) {
     for (int32_t first = groups.Begin(group), size; first < groups.End(group); first += size) {
       size = std::min(kChunkRows, groups.End(group) - first);
       for (int32_t i = 0; rows.index && i < size; ++i) {
-        std::copy_n(RowOf<Real>(rows, first + i), rows.width, &gathered[int64_t{i} * rows.width]);
+        Real* to = &gathered[int64_t{i} * rows.width];
+        rows.Source(first + i) < 0 ? std::fill_n(to, rows.width, Real{0})
+                                   : std::copy_n(RowOf<Real>(rows, first + i), rows.width, to);
       }
       const Real* data = rows.index ? gathered.data() : RowOf<Real>(rows, first);
       body(Chunk<Real>{group, first, {data, size, rows.width}});

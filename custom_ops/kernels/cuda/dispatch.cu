@@ -3,12 +3,8 @@
 
 namespace paddle_moe {
 
-void Run(const AddressParcels& task, const Gpu& gpu) { cuda::RunItems(task, gpu); }
-void Run(const LabelParcels& task, const Gpu& gpu) { cuda::RunItems(task, gpu); }
-
-void Run(const CopyBytes& task, const Gpu& gpu) {
-  cuda::Check(cudaMemcpyAsync(task.to, task.from, task.size, cudaMemcpyDefault,
-                              static_cast<cudaStream_t>(gpu.stream)));
-}
+void Run(const LookUpDestinations& task, const Gpu& gpu) { cuda::RunItems(task, gpu); }
+void Run(const RecordTraffic& task, const Gpu& gpu) { cuda::RunItems(task, gpu); }
+void Run(const LabelSentTokens& task, const Gpu& gpu) { cuda::RunItems(task, gpu); }
 
 }  // namespace paddle_moe

@@ -1,0 +1,49 @@
+// The experts' weights: the named operands of their two products, checked and ready for a pass.
+#pragma once
+
+#include "bindings/gradients.h"
+#include "kernels/activation.h"
+
+namespace paddle_moe {
+
+// How one product's operands are named in a call, and in a message.
+struct ProductNames {
+  const char *weight, *bias;
+  const char *weight_label, *bias_label;
+};
+constexpr ProductNames kUp{"Up", "UpBias", "up_weight", "up_bias"};
+constexpr ProductNames kDown{"Down", "DownBias", "down_weight", "down_bias"};
+constexpr ProductNames kRouter{"Weight", "Bias", "the router's weight", "the router's bias"};
+
+struct ProductOperands {
+  const void* weight;  // [E, in, out]; the router's is [in, out].
+  const void* bias;    // [E, out], or null
+};
+
+// Null for each that is not wanted.
+struct ProductGrads {
+  void* weight;
+  void* bias;
+  bool adds_to_weight = false;  // Its gradient is then wide.
+};
+
+void CheckOperandTypes(const Call& call, const ProductNames& names);
+ProductOperands ReadOperands(const Device& device, const Call& call, const ProductNames& names);
+ProductGrads GradsOf(const Gradients& gradients, const ProductNames& names);
+
+struct ExpertWeights {
+  ProductOperands up;    // From D to parts * N.
+  ProductOperands down;  // From N to D.
+  DataType dtype;
+  Activation activation;
+  int32_t num_experts, d_hidden, d_model;
+
+  int32_t d_up() const { return activation.Parts() * d_hidden; }
+};
+
+// These check the weights against each other, and against the input "X".
+void CheckExpertShapes(const Call& call);
+void CheckExpertTypes(const Call& call);
+ExpertWeights ReadExpertWeights(const Device& device, const Call& call);
+
+}  // namespace paddle_moe

@@ -1,0 +1,168 @@
+"""The insides of fleet: its groups, its settings, and its wrappers of models and optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor, nn
+from paddle.distributed import fleet
+from paddle.distributed.communication.group import Group
+from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+from .modes import in_to_static, is_called_from
+from .optimizers import Gradients
+
+__all__ = ["Group", "HybridParallelOptimizer", "MetaParallelBase", "PipelineLayer"]
+
+
+def hybrid_group() -> Any:
+    """Return fleet's record of its groups, or None if it has not been started."""
+    return getattr(fleet.fleet, "_hcg", None)
+
+
+def hybrid_configs() -> Any:
+    """Return the `hybrid_configs` that fleet was started with."""
+    return fleet.fleet._user_defined_strategy.hybrid_configs
+
+
+def context_parallel_degree(hybrid: Any) -> int:
+    """Return the number of ranks that share a sequence, by either of fleet's two ways."""
+    return max(hybrid.get_sep_parallel_world_size(), getattr(hybrid, "_cp_degree", 1))
+
+
+def is_handed_to_fleet() -> bool:
+    """Say whether gradients recorded now would go to fleet, or to a wrapper like DataParallel."""
+    if not paddle.in_dynamic_mode():
+        return fleet.fleet._role_maker is not None and not in_to_static()
+    wrappers = ("paddle.distributed.parallel", "paddle.distributed.fleet.meta_parallel")
+    return bool(paddle.is_grad_enabled()) and (
+        type(fleet.fleet.user_defined_optimizer) is not paddle.optimizer.Optimizer  # A placeholder.
+        or is_called_from(wrappers)
+    )
+
+
+def model_wrappers(model: nn.Layer) -> list[nn.Layer]:
+    """Return the wrappers, outermost first, and last the user's own model."""
+    kinds = (paddle.DataParallel, MetaParallelBase, MixPrecisionLayer)
+    return [model, *model_wrappers(model._layers)] if isinstance(model, kinds) else [model]
+
+
+def find_wrapper(kind: type, model: nn.Layer) -> Any:
+    """Return the outermost of those of a kind, or None."""
+    return next((layer for layer in model_wrappers(model) if isinstance(layer, kind)), None)
+
+
+def pipeline_loss_divisor(model: nn.Layer) -> int:
+    """Return what a pipeline divides each micro-batch's loss by; 1 without a pipeline."""
+    for wrapper in model_wrappers(model)[:-1]:
+        if hasattr(wrapper, "train_batch"):
+            # With this set, it divides the gradients afterwards.
+            return 1 if getattr(wrapper, "_delay_scale_loss", False) else wrapper.accumulate_steps
+    return 1
+
+
+def tied_to_an_earlier_stage(model: nn.Layer) -> list[Tensor]:
+    """Return this stage's copies of weights that an earlier one holds too.
+
+    Paddle's own mark for those, `is_firstly_shared`, is never set in 3.3.
+    """
+    pipeline = find_wrapper(PipelineLayer, model)
+    copies = []
+    for tie in pipeline.shared_comm.values() if pipeline is not None else ():
+        names = tie["weight_attr"]
+        if dist.get_rank() != min(tie["ranks"]):
+            copies += [
+                getattr(tie["layer"], n) for n in ([names] if isinstance(names, str) else names)
+            ]
+    return copies
+
+
+def split_axis(layer: nn.Layer, parameter: Tensor) -> int | None:
+    """Return the axis along which tensor parallelism has cut a parameter, if that is known."""
+    if hasattr(parameter, "split_axis"):
+        return int(parameter.split_axis)
+    if isinstance(layer, sequence_parallel_utils.ColumnSequenceParallelLinear):
+        return len(parameter.shape) - 1
+    return 0 if isinstance(layer, sequence_parallel_utils.RowSequenceParallelLinear) else None
+
+
+def average_in_buckets(parameters: list[Tensor], group: Group) -> None:
+    """Average the gradients that the parameters have."""
+    fused_allreduce_gradients_with_group(parameters, group)
+
+
+def stop_reducing(wrapper: paddle.DataParallel) -> None:
+    """Switch its reducer off for good."""
+    wrapper.grad_need_sync = False
+
+
+def leaves_averaging_to_the_model(optimizer: HybridParallelOptimizer) -> bool:
+    """Say whether fleet expects DataParallel to average the gradients."""
+    return bool(optimizer._use_dp_mode)
+
+
+def reduce_gradients(optimizer: HybridParallelOptimizer, parameters: list[Tensor]) -> None:
+    """Run the first half of fleet's step, on these parameters alone."""
+    optimizer._hybrid_sync_grad(parameters)
+
+
+def update_parameters(optimizer: HybridParallelOptimizer, parameters: list[Tensor]) -> None:
+    """Run its second half. These are the parameters that it keeps alike across ranks."""
+    optimizer._step(parameters)
+
+
+def shard_only(
+    optimizer: HybridParallelOptimizer,
+    shared_out: list[Tensor],
+    also_updated: list[Tensor],
+    their_gradients: Callable[[], Gradients],
+) -> None:
+    """Make sharding stage 1 share out only some parameters, and update others here beside them."""
+    sharding = optimizer._inner_opt
+    everything, sharding._parameter_list = sharding._parameter_list, shared_out
+    sharding._rank2params = sharding._partition_parameters()
+    sharding._param2rank = sharding._map_param_to_rank()
+    sharding._parameter_list = everything  # For `clear_grad` and the loss scaler.
+    updated = sharding._rank2params[sharding._sharding_rank] + also_updated
+    for name in ("_parameter_list", "_param_groups"):
+        sharding._set_inner_opt_attr(name, list(updated))
+
+    def apply(params_grads: Gradients, **kwargs: Any) -> Any:
+        gradients = params_grads + their_gradients()
+        return sharding._inner_opt._apply_optimize(params_grads=gradients, **kwargs)
+
+    sharding._apply_optimize = apply
+    sharding.set_state_dict = sharding._inner_opt.set_state_dict  # Its own drops the others'.
+
+
+class OptimizerWrapper(HybridParallelOptimizer):
+    """Passes all else on to the optimizer that it wraps. `train_batch` wants this base class."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._inner_opt = optimizer
+
+    def _overflow_to_act_on(self, found: Any) -> Any:
+        """Given whether a loss scaler found an overflow here, say whether to skip the step."""
+        raise NotImplementedError
+
+    def _set_auxiliary_var(self, key: str, value: Any) -> None:
+        value = self._overflow_to_act_on(value) if key == "found_inf" else value
+        self._inner_opt._set_auxiliary_var(key, value)
+
+
+class StaticOptimizerWrapper:
+    """The same for a static program."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._inner_opt = optimizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner_opt, name)

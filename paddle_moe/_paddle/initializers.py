@@ -1,0 +1,72 @@
+"""Giving parameters their first values: at once, lazily, or in a startup program."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base import core, unique_name
+
+from .modes import in_legacy_program
+from .tensors import adopt_values, has_values
+
+
+def draw_seed() -> int:
+    """Return 64 random bits from the host's generator, in any mode."""
+    return int(core.default_cpu_generator().random())
+
+
+def initialize(parameter: Tensor, block: Any, values: Callable[[], Tensor]) -> Tensor | None:
+    """Give a new parameter its values, and return what Paddle expects of an initializer."""
+    if paddle.in_dynamic_mode():
+        adopt_values(parameter, values())
+        return None
+    if not in_legacy_program():
+        return values()
+    with paddle.static.program_guard((block or parameter.block).program):
+        return paddle.assign(values(), parameter).op
+
+
+def start_lazily_within(
+    parameter: Tensor, context: Callable[[], AbstractContextManager[Any]]
+) -> None:
+    """If the parameter was made under `LazyGuard`, run its initializer within a context."""
+    if not isinstance(parameter, Tensor) or has_values(parameter):
+        return
+    start = parameter._init_func
+
+    def start_within(*args: Any) -> Any:
+        with context():
+            return start(*args)
+
+    parameter._init_func = start_within
+
+
+def revise_start(startup: Any, name: str, revise: Callable[[Tensor], Tensor]) -> None:
+    """Make a startup program pass a parameter's starting value through `revise`."""
+    block = startup.global_block()
+    with paddle.static.program_guard(startup):
+        if in_legacy_program():
+            paddle.assign(revise(block.var(name)), block.var(name))
+            return
+        (setter,) = (op for op in block.ops if op.attrs().get("parameter_name") == name)
+        paddle.pir.set_insertion_point(setter)
+        revised = revise(setter.operand_source(0))
+        revised.persistable = True
+        setter.operand(0).set_source(revised)
+        paddle.pir.reset_insertion_point_to_end()
+
+
+def made_so_far() -> Callable[[Tensor], bool]:
+    """Return a test of whether a parameter existed at this call, by the number in its name."""
+    counts = dict(unique_name.generator.ids)
+
+    def existed(parameter: Tensor) -> bool:
+        numbered = re.fullmatch(r"(.+)_(\d+)\.[wb]_\d+", parameter.name)
+        return numbered is not None and int(numbered[2]) < counts.get(numbered[1], 0)
+
+    return existed

@@ -1,0 +1,112 @@
+"""The insides of Paddle's optimizers, gradient clips and loss scaler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base.layer_helper import LayerHelper
+from paddle.nn.clip import ClipGradBase
+from paddle.optimizer import Optimizer
+from paddle.optimizer.lr import LRScheduler
+
+__all__ = ["ClipGradBase"]
+
+Gradients = list[tuple[Tensor, Tensor]]
+
+# `scale` is among them because it may switch the scaler off, between forward and backward.
+_CHANGE_THE_SCALE = ("scale", "_update", "load_state_dict", "set_init_loss_scaling")
+
+
+def unwrapped(optimizer: Any) -> Optimizer:
+    """Return the plain optimizer within fleet's wrappers and ours."""
+    while (inner := getattr(optimizer, "__dict__", {}).get("_inner_opt")) is not None:
+        optimizer = inner
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "optimizer must be one of paddle.optimizer's, or the result of "
+            f"fleet.distributed_optimizer for one; got {type(optimizer).__name__}"
+        )
+    return optimizer
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """Return all that an optimizer or a wrapper of one was given, in groups or not."""
+    listed = optimizer._parameter_list or []
+    return [
+        p for entry in listed for p in (entry["params"] if isinstance(entry, dict) else [entry])
+    ]
+
+
+def clips_of(optimizer: Optimizer) -> list[Any]:
+    """Return its gradient clip, and those of its parameter groups."""
+    return [optimizer._grad_clip, *(group.get("grad_clip") for group in _groups_of(optimizer))]
+
+
+def replace_clips(optimizer: Optimizer, replace: Callable[[Any], Any]) -> None:
+    """Map each of those clips, as the user gave it, to a new one."""
+
+    def replacement(clip: Any) -> Any:
+        while "_clip" in getattr(clip, "__dict__", {}):  # Fleet wraps the user's.
+            clip = clip._clip
+        return replace(clip)
+
+    optimizer._grad_clip = replacement(optimizer._grad_clip)
+    for group in _groups_of(optimizer):
+        if "grad_clip" in group:
+            group["grad_clip"] = replacement(group["grad_clip"])
+
+
+def append_update(optimizer: Optimizer, loss: Tensor, startup: Any, gradients: Gradients) -> Any:
+    """Add clipping and the update to a static program: the second half of `minimize`."""
+    return optimizer._apply_optimize(loss, startup, gradients)
+
+
+def schedule_of(optimizer: Optimizer) -> LRScheduler | None:
+    """Return its learning-rate schedule, if it has one."""
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, LRScheduler) else None
+
+
+def create_slots(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    """Make the moments and master weights that the next step would."""
+    optimizer.helper = LayerHelper(type(optimizer).__name__)
+    optimizer._create_accumulators(paddle.static.default_main_program().global_block(), parameters)
+
+
+def slots_of(optimizer: Optimizer, parameter: Tensor) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Return a parameter's slots by name, such as "moment1", and any master weight."""
+    master = optimizer._master_weights.get(parameter.name)
+    owner = (parameter if master is None else master).name
+    slots = {name: slot[owner] for name, slot in optimizer._accumulators.items() if owner in slot}
+    return slots, master
+
+
+def follow_scale(scaler: paddle.amp.GradScaler, follow: Callable[[Tensor | float], None]) -> None:
+    """Call `follow` with the loss scale now, and again whenever this one scaler changes it."""
+    known: Any = None
+
+    def refresh() -> None:
+        nonlocal known
+        # The scaler replaces its tensor and never writes to it, so this needs no read of it.
+        scale = scaler._scale if scaler.is_enable() else 1.0
+        if scale is not known:
+            follow(known := scale)
+
+    def then_refresh(method: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            refresh()
+            return result
+
+        return wrapped
+
+    refresh()
+    for name in _CHANGE_THE_SCALE:
+        setattr(scaler, name, then_refresh(getattr(scaler, name)))
+
+
+def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [group for group in optimizer._param_groups or [] if isinstance(group, dict)]

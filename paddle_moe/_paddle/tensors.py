@@ -1,0 +1,57 @@
+"""What a tensor is and holds, in any mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeGuard
+
+import paddle
+from paddle import Tensor
+from paddle.base import framework
+from paddle.base.data_feeder import convert_dtype
+from paddle.nn.clip import _squared_l2_norm
+
+from .modes import IS_PADDLE_3
+
+TENSOR_TYPES = (
+    Tensor,
+    framework.Variable,
+    paddle.pir.Value if IS_PADDLE_3 else paddle.pir.OpResult,
+)
+
+
+def is_given(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    """Use this in traced code: the bytecode tracer ends its graph at `if tensor is not None`."""
+    return tensor is not None
+
+
+def dtype_name(tensor: Tensor) -> str:
+    """Return "float32", "bfloat16" and so on."""
+    name = convert_dtype(tensor.dtype)
+    return "bfloat16" if name == "uint16" else name
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Say whether a dygraph tensor has memory, which one made under `LazyGuard` does not."""
+    return bool(tensor._is_initialized())
+
+
+def adopt_values(tensor: Tensor, values: Tensor) -> None:
+    """Make a dygraph tensor hold the memory of `values`, with no copy."""
+    values._share_underline_tensor_to(tensor)
+
+
+def beside(other: Tensor, tensor: Tensor) -> Tensor:
+    """Return `tensor` on the device of `other`, in dygraph. 2.6's `to` takes no place."""
+    place = other.place
+    return tensor.cuda(place.gpu_device_id()) if place.is_gpu_place() else tensor.cpu()
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    """Return the sum of the squares, from the kernel that Paddle's own clipping uses."""
+    return _squared_l2_norm(tensor)
+
+
+def after_each_gradient(parameter: Tensor, callback: Callable[[], None]) -> None:
+    """Call back whenever a backward pass has added to the parameter's gradient."""
+    parameter._register_backward_hook(callback)

@@ -1,0 +1,47 @@
+"""What takes tokens to their experts and back."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from paddle import Tensor
+
+
+class Batch(NamedTuple):
+    """Tokens and their choices, at home or with their experts.
+
+    Attributes:
+        x: `[..., d_model]`.
+        ids: `[..., k]`. With the experts, they are numbered within that rank.
+        scores: `[..., k]`.
+        num_slots: On the host, how many of the ids name an expert, if that is known.
+        way: What the dispatcher keeps between its steps.
+    """
+
+    x: Tensor
+    ids: Tensor
+    scores: Tensor
+    num_slots: Tensor | None = None
+    way: tuple[Tensor, ...] = ()
+
+
+class Dispatcher:
+    """The steps around the experts, for those that are all on this rank: nothing has to move."""
+
+    def start(self, batch: Batch, weights: tuple[Tensor | None, ...] = ()) -> Batch:
+        """Begin the dispatch, without waiting for the device.
+
+        `weights` are those of fused experts, which tell whether a backward pass must follow.
+        """
+        return batch
+
+    def finish(self, started: Batch) -> Batch:
+        """Return the tokens that this rank's experts get."""
+        return started
+
+    def combine(self, rows: Tensor, arrived: Batch) -> Tensor:
+        """Take a row for each of those tokens home, and add up each token's."""
+        return rows
+
+
+LOCAL = Dispatcher()

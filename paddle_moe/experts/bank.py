@@ -1,0 +1,91 @@
+"""What all kinds of experts share: a placement, and a dispatcher that brings them their tokens."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from .._paddle.fleet import Group, is_handed_to_fleet
+from .._paddle.layers import WithRankLocalState
+from .._paddle.modes import same_in_every_mode
+from ..checks import require_count
+from ..dispatch.all_to_all import dispatcher_for
+from ..dispatch.dispatcher import Batch, Dispatcher
+from ..dispatch.layer_plan import LayerPlan, PlannedLayer
+from ..dispatch.placement import Placement
+from ..ops.hardware import require_usable
+from ..ops.library import native
+from ..ops.ranks import ranks_of
+
+
+def place_experts(num_experts: int, ep_group: Group | None) -> Placement:
+    """Check a constructor's arguments, and spread the experts in order."""
+    require_usable(paddle.get_device())
+    num_experts = require_count("num_experts", num_experts, native.max_experts)
+    ranks = ranks_of("ep_group", ep_group)
+    if num_experts % ranks.size:
+        raise ValueError(
+            f"num_experts = {num_experts} cannot be spread evenly over {ranks.size} ranks"
+        )
+    return Placement.in_order(num_experts, ranks)
+
+
+class ExpertBank(WithRankLocalState, PlannedLayer):
+    """This rank's experts. A subclass says how they `compute`.
+
+    Attributes:
+        num_experts: Of all ranks together.
+        local_experts: The ids of those that this rank holds.
+    """
+
+    def __init__(self, placement: Placement, d_hidden: int | None) -> None:
+        super().__init__(differs_between_ranks=placement.is_spread)
+        self.placement, self._dispatcher = placement, dispatcher_for(placement, d_hidden)
+        self.num_experts, self.local_experts = placement.num_experts, placement.local_experts
+        self._awaits_plan = placement.is_spread
+
+    def forward(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        """Return the sum of `score * expert(token)` over each token's choices.
+
+        Every rank of the group must make this call, with any number of tokens.
+
+        Args:
+            x: `[..., d_model]`.
+            ids: `[..., k]`, int32 or int64. -1, like any id out of range, marks an unused slot.
+                A token may name one expert twice.
+            scores: `[..., k]`, of any float type.
+
+        Returns:
+            `[..., d_model]`.
+        """
+        dispatcher = self.dispatcher()
+        arrived = dispatcher.finish(dispatcher.start(Batch(x, ids, scores), self.weights()))
+        return dispatcher.combine(self.compute(arrived), arrived)
+
+    def dispatcher(self) -> Dispatcher:
+        """Return what brings these experts their tokens, unless that would train them wrongly."""
+        if self._awaits_plan and self.training:
+            _refuse_fleet()
+        return self._dispatcher
+
+    def compute(self, batch: Batch) -> Tensor:
+        """As `forward`, for tokens that have arrived, with ids numbered within this rank."""
+        raise NotImplementedError
+
+    def weights(self) -> tuple[Tensor | None, ...]:
+        """Return the tensors that `compute` is known to use, before it has run."""
+        return ()
+
+    def follow_plan(self, plan: LayerPlan) -> None:
+        """Called by `parallel.prepare`, which sees to the gradients from here on."""
+        self._awaits_plan = False
+        self._keep_apart()
+
+
+@same_in_every_mode
+def _refuse_fleet() -> None:
+    if is_handed_to_fleet():
+        raise RuntimeError(
+            "fleet and DataParallel would get these experts' gradients wrong. Add the line "
+            "`optimizer = paddle_moe.parallel.prepare(model, optimizer)` after wrapping both"
+        )

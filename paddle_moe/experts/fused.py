@@ -1,0 +1,106 @@
+"""The experts: two-layer feed-forward networks, stored together and run as grouped products."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from .._paddle.fleet import Group
+from ..checks import require_choice, require_count, require_flag, require_tensors
+from ..dispatch.dispatcher import Batch
+from ..ops.experts import ExpertArguments, gemm_path, run_experts
+from ..ops.library import GEMM_CHOICES, native
+from ..ops.weights import Weights
+from .bank import ExpertBank, place_experts
+from .initializer import ExpertUniform
+
+_UP_PARTS = {"swiglu": 2, "geglu": 2, "gelu": 1, "relu": 1, "silu": 1, "clamped_swiglu": 2}
+
+
+class Experts(ExpertBank):
+    """`num_experts` feed-forward networks, called with ids and scores from any router.
+
+    Args:
+        d_model: The width of a token.
+        d_hidden: The width of an expert.
+        num_experts: The number of experts, on all ranks together.
+        activation: "swiglu", "geglu", "gelu", "relu", "silu" or "clamped_swiglu".
+        bias: Whether both products have a bias.
+        ep_group: The ranks that the experts are spread over; None keeps them all here.
+        gemm: "portable" skips the Hopper kernels.
+
+    Attributes:
+        up_weight: `[local experts, d_model, d_hidden]`; for a gated activation twice as wide,
+            with the gate half first.
+        down_weight: `[local experts, d_hidden, d_model]`.
+        up_bias: `[local experts, width of up_weight]`, or None.
+        down_bias: `[local experts, d_model]`, or None.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        num_experts: int,
+        activation: str = "swiglu",
+        bias: bool = False,
+        *,
+        ep_group: Group | None = None,
+        gemm: str = "auto",
+    ) -> None:
+        d_model = require_count("d_model", d_model, native.max_width)
+        d_hidden = require_count("d_hidden", d_hidden, native.max_width)
+        is_fused = type(self).compute is Experts.compute
+        super().__init__(place_experts(num_experts, ep_group), d_hidden if is_fused else None)
+        self.d_model, self.d_hidden = d_model, d_hidden
+        self.activation = require_choice("activation", activation, _UP_PARTS)
+        self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
+        require_flag("bias", bias)
+
+        d_up = _UP_PARTS[activation] * d_hidden
+        if (count := len(self.local_experts)) * (widest := max(d_model, d_up)) >= 2**31:
+            raise ValueError(
+                f"a rank's experts * the widest layer must be below 2**31, got {count} * {widest}"
+            )
+        self.up_weight = self._new_weight(d_model, d_up)
+        self.down_weight = self._new_weight(d_hidden, d_model)
+        self.up_bias = self._new_bias(d_up) if bias else None
+        self.down_bias = self._new_bias(d_model) if bias else None
+        self._keep_apart()
+
+    def compute(self, batch: Batch) -> Tensor:
+        """Run the grouped products."""
+        return run_experts(batch.x, batch.ids, batch.scores, self.arguments(), batch.num_slots)
+
+    def arguments(self) -> ExpertArguments:
+        """Return what the operators need of these experts."""
+        up, down = Weights(self.up_weight, self.up_bias), Weights(self.down_weight, self.down_bias)
+        return ExpertArguments(up, down, self.activation, self.training, self._gemm)
+
+    def weights(self) -> tuple[Tensor | None, ...]:
+        """Return the parameters."""
+        return self.up_weight, self.down_weight, self.up_bias, self.down_bias
+
+    def gemm_path(self, x: Tensor) -> str:
+        """Name the kernels that a dygraph call on `x` gets: "wgmma", "portable" or "blas"."""
+        require_tensors(x=x)
+        return gemm_path(x, self.d_hidden, self._gemm)
+
+    def extra_repr(self) -> str:
+        """Describe the sizes, for `print(model)`."""
+        return (
+            f"d_model={self.d_model}, d_hidden={self.d_hidden}, num_experts={self.num_experts}, "
+            f"activation={self.activation}, bias={self.up_bias is not None}"
+        )
+
+    def _new_weight(self, fan_in: int, fan_out: int) -> Tensor:
+        return self.create_parameter(
+            [len(self.local_experts), fan_in, fan_out],
+            dtype=paddle.get_default_dtype(),
+            default_initializer=ExpertUniform(self.local_experts.start),
+        )
+
+    def _new_bias(self, width: int) -> Tensor:
+        return self.create_parameter(
+            [len(self.local_experts), width], dtype=paddle.get_default_dtype(), is_bias=True
+        )

@@ -1,0 +1,72 @@
+"""Starting weights that depend on the seed and the expert, but not on which rank holds it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .._paddle.initializers import draw_seed, initialize, start_lazily_within
+from .._paddle.tensors import dtype_name
+from ..ops.operator import Operator
+
+_UNIFORM = Operator("uniform")
+
+
+class ExpertUniform(nn.initializer.Initializer):
+    """Fills `[experts, fan_in, fan_out]` as `nn.Linear` would each matrix, from `first_expert` on.
+
+    Given a `bound`, values lie within that instead.
+
+    It draws one number from Paddle's generator whatever the shape, so the layers that are built
+    afterwards do not depend on the layout either.
+    """
+
+    def __init__(self, first_expert: int, bound: float | None = None) -> None:
+        super().__init__()
+        self._first_expert, self._bound = first_expert, bound
+        self._seed = draw_seed() >> 1
+
+    def forward(self, parameter: Tensor, block: Any = None) -> Tensor | None:
+        """Set `parameter`, as Paddle's initializers do in the current mode."""
+        _, fan_in, fan_out = shape = list(parameter.shape)
+        first = self._first_expert * fan_in * fan_out
+        bound = self._bound or math.sqrt(6 / (fan_in + fan_out))
+
+        def values() -> Tensor:
+            like = paddle.empty([1], "float32")
+            outputs = _UNIFORM(Like=like, shape=shape, seed=self._seed, first=first, bound=bound)
+            wide = outputs["Values"]
+            return wide if dtype_name(parameter) == "float32" else wide.astype(parameter.dtype)
+
+        return initialize(parameter, block, values)
+
+
+def built_in_turn(make_expert: Callable[[int], Any], expert_ids: Iterable[int]) -> dict[int, Any]:
+    """Build each with Paddle's generators seeded by its id, and leave them as on all ranks."""
+    seed, experts = draw_seed() >> 2, {}
+    for expert_id in expert_ids:
+        paddle.seed(own_seed := seed + 1 + expert_id)
+        expert = experts[expert_id] = make_expert(expert_id)
+        for index, parameter in enumerate(
+            expert.parameters() if isinstance(expert, nn.Layer) else []
+        ):
+            start_lazily_within(parameter, functools.partial(_seeded, own_seed + (index << 32)))
+    paddle.seed(seed)
+    return experts
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
+    paddle.seed(seed)
+    try:
+        yield
+    finally:
+        for device, state in states.items():
+            paddle.set_rng_state(state, device)

@@ -1,0 +1,117 @@
+"""The fused experts' operators. They are not public: use `Experts` and `MoE`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from .._paddle.modes import same_in_every_mode
+from ..checks import require_tensors
+from .library import native
+from .main_grad import main_grad_keys
+from .operator import Operator
+from .precision import autocast, compute_dtype, widened
+from .router import RouterArguments, forward_inputs, kept_inputs, route
+from .weights import DOWN, ROUTER, UP, Weights
+
+_LAYER = Operator("layer")
+_PLAIN, _BIASED = Operator("experts"), Operator("biased_experts")
+
+
+class ExpertArguments(NamedTuple):
+    """All that fused experts bring to a call."""
+
+    up: Weights
+    down: Weights
+    activation: str
+    training: bool
+    gemm: str
+
+
+@same_in_every_mode
+def run_experts(
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    experts: ExpertArguments,
+    num_slots: Tensor | None = None,
+) -> Tensor:
+    """Return the sum of score * expert(x).
+
+    `num_slots`, on the host, counts the ids that name an expert. It spares memory for the others.
+    """
+    require_tensors(x=x, ids=ids, scores=scores)
+    operands = autocast({"X": x, **experts.up.named(UP), **experts.down.named(DOWN)})
+    operands["Scores"] = widened(scores, operands["X"])
+    if paddle.in_dynamic_mode():
+        constants = {"Ids": ids.detach()} | ({} if num_slots is None else {"Counts": num_slots})
+        return _run_in_dygraph(operands, constants, experts, settings=[])
+
+    operator = _PLAIN if experts.up.bias is None else _BIASED
+    return operator(
+        **operands,
+        Ids=ids,
+        Counts=num_slots,
+        activation=experts.activation,
+        keep_pre_activation=experts.training and paddle.is_grad_enabled(),
+        portable=experts.gemm == "portable",
+        wanted_grads=operator.wanted_grads(operands, ("X", "Scores")),
+    )["Y"]
+
+
+@same_in_every_mode
+def run_layer(
+    x: Tensor, mask: Tensor | None, router: RouterArguments, experts: ExpertArguments
+) -> Tensor:
+    """Return what `route` and then `run_experts` give. In dygraph that is one operator."""
+    if not paddle.in_dynamic_mode() or router.settings.in_float32:
+        ids, scores, _ = route(x, router, mask, detach_loss=True)
+        return run_experts(x, ids, scores, experts)
+
+    require_tensors(x=x)
+    operands = {
+        "X": x,
+        **router.weights.named(ROUTER),
+        **experts.up.named(UP),
+        **experts.down.named(DOWN),
+    }
+    return _run_in_dygraph(
+        autocast(operands),
+        kept_inputs(x, router),
+        experts,
+        settings=router.settings.encoded(),
+        **forward_inputs(router, mask),
+    )
+
+
+def gemm_path(x: Tensor, d_hidden: int, gemm: str) -> str:
+    """Name the kernels that multiply `x` by the experts' weights."""
+    if not x.place.is_gpu_place():
+        return "blas"
+    is_16_bit = compute_dtype(x) in ("float16", "bfloat16")
+    wgmma = native.uses_wgmma(x.place.gpu_device_id(), is_16_bit, x.shape[-1], d_hidden)
+    return "wgmma" if wgmma and gemm != "portable" else "portable"
+
+
+def _run_in_dygraph(
+    operands: dict[str, Tensor],
+    constants: dict[str, Tensor],
+    experts: ExpertArguments,
+    **of_router: object,
+) -> Tensor:
+    wanted = []
+    if paddle.is_grad_enabled():
+        wanted = [name for name, tensor in operands.items() if not tensor.stop_gradient]
+    operands |= constants
+    return _LAYER(
+        Operands=list(operands.values()),
+        operands=list(operands),
+        wanted_grads=wanted,
+        main_grads=main_grad_keys(operands, wanted),
+        activation=experts.activation,
+        keep_pre_activation=experts.training and bool(wanted),
+        portable=experts.gemm == "portable",
+        **of_router,
+    )["Y"]

@@ -1,0 +1,73 @@
+"""Calling the library's operators by the names in their own descriptions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .._paddle.operators import append_op, run_custom_op
+from .library import native
+
+_DESCRIPTIONS = native.describe_operators()
+
+
+class Operator:
+    """Takes its inputs and attributes as keywords, and returns its outputs by name.
+
+    It runs at once in dygraph, and is otherwise added to the current program.
+    """
+
+    def __init__(self, name: str) -> None:
+        description = _DESCRIPTIONS[name]
+        self._name = f"paddle_moe_{name}"
+        self._inputs, self._attributes, self._outputs, self._differentiated = (
+            [re.split("[@:]", declared)[0] for declared in description[part]]
+            for part in ("inputs", "attributes", "outputs", "differentiated")
+        )
+
+    def __call__(self, **arguments: Any) -> dict[str, Tensor]:
+        """An optional input may be None, or left out."""
+        inputs = [arguments.pop(name, None) for name in self._inputs]
+        attributes = [arguments.pop(name) for name in self._attributes]
+        if arguments:
+            raise TypeError(f"{self._name} takes no {', '.join(arguments)}")
+        if paddle.in_dynamic_mode():
+            outputs = run_custom_op(self._name, *self._as_recorded(inputs), *attributes)
+        else:
+            native.take_inference_error()  # One may be left from a program that failed to run.
+            outputs = append_op(self._name, inputs, attributes)
+            if error := native.take_inference_error():
+                raise ValueError(error)
+        return dict(zip(self._outputs, outputs, strict=False))
+
+    def wanted_grads(self, inputs: Mapping[str, Tensor], activations: tuple[str, ...]) -> int:
+        """Return the attribute that tells the gradient operator which results are wanted."""
+        # While a program is being built, an activation's gradient can still be asked for later.
+        always = () if paddle.in_dynamic_mode() else activations
+        wanted = [name for name, t in inputs.items() if name in always or not t.stop_gradient]
+        return native.encode_wanted(self._differentiated, wanted)
+
+    def _as_recorded(self, inputs: list[Any]) -> list[Any]:
+        # Paddle records a custom operator even under `no_grad`. And it waits for good for the
+        # gradient of any input that asks for one, as ids from `paddle.topk` do, and then silently
+        # leaves out all that lies behind it.
+        recorded = self._differentiated if paddle.is_grad_enabled() else ()
+        return [
+            None if value is None else _checked(value, name in recorded)
+            for name, value in zip(self._inputs, inputs, strict=False)
+        ]
+
+
+def _checked(value: Any, keeps_gradient: bool) -> Any:
+    if isinstance(value, list):
+        return [_checked(tensor, keeps_gradient) for tensor in value]
+    if value.is_dist():
+        raise TypeError(
+            "paddle_moe does not support auto-parallel tensors (those of shard_tensor and "
+            "shard_layer); spread the experts with ep_group and parallel.prepare instead"
+        )
+    return value if keeps_gradient or value.stop_gradient else value.detach()

@@ -1,0 +1,114 @@
+"""The router's operator. It is not public: use `Router`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from .._paddle.modes import in_backward, same_in_every_mode
+from .._paddle.operators import keepable
+from .._paddle.tensors import dtype_name
+from ..checks import require_tensors
+from .library import native
+from .operator import Operator
+from .precision import autocast, widened
+from .weights import ROUTER, Weights
+
+_PLAIN, _BIASED = Operator("router"), Operator("biased_router")
+
+
+class Routing(NamedTuple):
+    """A router's decision.
+
+    Attributes:
+        ids: `[..., top_k]` int64, best first; -1 for padding and where a capacity dropped the slot.
+        scores: `[..., top_k]` float32, or float64 in a float64 layer.
+        aux_loss: The sum of the weighted auxiliary losses, a scalar of the scores' type.
+    """
+
+    ids: Tensor
+    scores: Tensor
+    aux_loss: Tensor
+
+
+class RouterSettings:
+    """The fields of custom_ops/bindings/router_settings.h, and whether to multiply in float32."""
+
+    def __init__(self, *, in_float32: bool, **fields: Any) -> None:
+        self.in_float32, self.jitters = in_float32, fields["jitter"] > 0
+        self._fields = fields
+        self._encoded: dict[int, list[float]] = {}
+
+    def encoded(self, wanted_grads: int = 0) -> list[float]:
+        """Return them as the operator takes them."""
+        if wanted_grads not in self._encoded:
+            fields = self._fields | {
+                "scoring": getattr(native.Scoring, self._fields["scoring"]),
+                "gemm": getattr(native.GemmBackend, self._fields["gemm"]),
+                "wanted_grads": wanted_grads,
+            }
+            self._encoded[wanted_grads] = native.encode_router_settings(**fields)
+        return self._encoded[wanted_grads]
+
+
+class RouterArguments(NamedTuple):
+    """All that a router brings to a call.
+
+    Attributes:
+        loss_scale: If given, the backward pass takes it for the gradient of the auxiliary loss.
+        tally: Running sums that the call adds to.
+    """
+
+    weights: Weights
+    settings: RouterSettings
+    loss_scale: Tensor | None = None
+    selection_bias: Tensor | None = None
+    tally: Tensor | None = None
+
+
+@same_in_every_mode
+def route(
+    x: Tensor, router: RouterArguments, mask: Tensor | None = None, detach_loss: bool = False
+) -> Routing:
+    """Choose each token's experts."""
+    require_tensors(x=x)
+    operands = {"X": x, **router.weights.named(ROUTER)}
+    if router.settings.in_float32:
+        operands = {name: widened(tensor, x) for name, tensor in operands.items()}
+    else:
+        operands = autocast(operands)
+    operator = _PLAIN if router.weights.bias is None else _BIASED
+    kept = kept_inputs(x, router)
+    outputs = operator(
+        **operands,
+        LossScale=keepable(kept.get("LossScale")),
+        Seed=keepable(kept.get("Seed")),
+        **forward_inputs(router, mask),
+        settings=router.settings.encoded(operator.wanted_grads(operands, ("X",))),
+    )
+    outputs["Ids"].stop_gradient = True
+    if detach_loss:
+        outputs["Loss"].stop_gradient = True
+    return Routing(outputs["Ids"], outputs["Scores"], outputs["Loss"])
+
+
+def kept_inputs(x: Tensor, router: RouterArguments) -> dict[str, Tensor]:
+    """Return those of the optional inputs that the backward pass reads too."""
+    inputs = {}
+    if router.loss_scale is not None:
+        inputs["LossScale"] = widened(router.loss_scale, x)
+    if router.settings.jitters:  # From the device's generator, which `recompute` rewinds.
+        inputs["Seed"] = paddle.randint(0, 2**31 - 1, [1])
+    return inputs
+
+
+def forward_inputs(router: RouterArguments, mask: Tensor | None) -> dict[str, Tensor | None]:
+    """Return the others."""
+    if mask is not None:
+        require_tensors(mask=mask)
+        mask = mask if dtype_name(mask) == "bool" else mask.detach().astype("bool")
+    # In a backward pass, `recompute` is repeating a call that was counted.
+    tally = None if router.tally is None or in_backward() else router.tally
+    return {"SelectionBias": router.selection_bias, "Mask": mask, "Tally": tally}

@@ -1,0 +1,1 @@
+"""What `prepare` needs of fleet, beyond what `_paddle` knows."""

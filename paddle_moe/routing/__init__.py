@@ -1,0 +1,1 @@
+"""Choosing each token's experts, keeping their load even, and watching it."""

@@ -1,0 +1,216 @@
+"""The router: chooses each token's experts, and owns what keeps their load even."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor, nn
+
+from .._paddle.fleet import Group
+from .._paddle.tensors import beside, has_values
+from ..checks import require_choice, require_count, require_layer
+from ..dispatch.layer_plan import LayerPlan, PlannedLayer
+from ..dispatch.placement import Placement
+from ..ops.collectives import sum_over_ranks
+from ..ops.library import GEMM_CHOICES, native
+from ..ops.ranks import Ranks, ranks_of, world_group
+from ..ops.router import RouterArguments, Routing, route
+from ..ops.weights import Weights
+from .aux_loss import WithAuxLoss
+from .capacity import CapacityGroup, CapacityLimit
+from .options import RouterOptions, require_fit, settings_for
+
+# Running sums of each expert's slots, then of the tokens and of their entropy.
+_TRAINING_TALLY, _EVALUATION_TALLY = "_training_tally", "_evaluation_tally"
+
+
+class Router(WithAuxLoss, PlannedLayer):
+    """Top-k routing.
+
+    Args:
+        d_model: The width of a token.
+        num_experts: The number of experts.
+        top_k: How many experts each token gets.
+        options: See `RouterOptions`.
+        ep_group: The ranks whose tokens share each expert's capacity.
+        gemm: "portable" skips the Hopper kernels.
+
+    Attributes:
+        weight: `[d_model, num_experts]`.
+        bias: `[num_experts]`, or None.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        options: RouterOptions | None = None,
+        ep_group: Group | None = None,
+        gemm: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.d_model = d_model = require_count("d_model", d_model, native.max_width)
+        self.num_experts = num_experts = require_count(
+            "num_experts", num_experts, native.max_experts
+        )
+        self._top_k = require_count("top_k", top_k, num_experts)
+        self._options = options = RouterOptions() if options is None else options
+        if num_experts * d_model >= 2**31:
+            raise ValueError(
+                f"num_experts * d_model must be below 2**31, got {num_experts} * {d_model}"
+            )
+        require_fit(options, num_experts, self._top_k)
+        self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
+        self._capacity_group = CapacityGroup(ranks_of("ep_group", ep_group))
+        self._data_groups: tuple[Ranks, ...] | None = None  # Until a plan says, all ranks.
+
+        dtype = paddle.get_default_dtype()
+        dtype = "float32" if options.keep_float32 and dtype != "float64" else dtype
+        self.weight = self.create_parameter([d_model, num_experts], dtype=dtype)
+        self.bias = None
+        if options.bias:
+            self.bias = self.create_parameter([num_experts], dtype=dtype, is_bias=True)
+        self._expect_aux_loss()
+        self._configure()
+
+    @property
+    def options(self) -> RouterOptions:
+        """Assign new ones to change them, all but `bias`."""
+        return self._options
+
+    @options.setter
+    def options(self, options: RouterOptions) -> None:
+        require_fit(options, self.num_experts, self._top_k)
+        if options.bias != self._options.bias:
+            raise ValueError("bias cannot be changed, since it is a parameter: build a new router")
+        self._options = options
+        self._configure()
+
+    @property
+    def top_k(self) -> int:
+        """How many experts each token gets."""
+        return self._top_k
+
+    @top_k.setter
+    def top_k(self, top_k: int) -> None:
+        top_k = require_count("top_k", top_k, self.num_experts)
+        require_fit(self._options, self.num_experts, top_k)
+        self._top_k = top_k
+        self._configure()
+
+    @property
+    def selection_bias(self) -> Tensor | None:
+        """`[num_experts]` float32, whatever the layer is cast to; or None."""
+        return self._find_fixed("selection_bias")
+
+    def forward(self, x: Tensor, return_aux: bool = False, mask: Tensor | None = None) -> Routing:
+        """Route `x`, of shape `[..., d_model]`. `mask`, of shape `[...]`, is zero for padding.
+
+        With `return_aux`, the result's `aux_loss` is differentiable, for the caller to add to the
+        loss. Without, it is detached, and in training mode the backward pass adds its gradient.
+        """
+        routing = route(x, self.arguments(x, return_aux), mask, not return_aux)
+        if self.capacity_limit is None:
+            return routing
+        return self.capacity_limit.apply(routing, self._find_fixed("_dropped"))
+
+    def extra_repr(self) -> str:
+        """Describe the sizes, for `print(model)`."""
+        return f"d_model={self.d_model}, num_experts={self.num_experts}, top_k={self.top_k}"
+
+    def arguments(self, x: Tensor, return_aux: bool) -> RouterArguments:
+        """Return what the operators need of this router, for a call on `x`."""
+        training = self.training
+        adds_gradient = training and self._has_loss and not return_aux
+        return RouterArguments(
+            Weights(self.weight, self.bias),
+            self._training_settings if training else self._evaluation_settings,
+            self._loss_scale_for(x) if adds_gradient else None,
+            self._find_fixed("selection_bias"),
+            self._find_fixed(_TRAINING_TALLY if training else _EVALUATION_TALLY),
+        )
+
+    def follow_plan(self, plan: LayerPlan) -> None:
+        """Called by `parallel.prepare`."""
+        self._data_groups, ranks = plan.data_groups, self._capacity_group.ranks
+        if ranks.size > 1:
+            batches = [plan.batch_of_rank[rank] for rank in ranks.members]
+            self._capacity_group = CapacityGroup(ranks, batches)
+            self._configure()
+
+    def placement(self) -> Placement:
+        """Return where its experts are taken to live."""
+        return Placement.in_order(self.num_experts, self._capacity_group.ranks)
+
+    def totals(self) -> Tensor:
+        """Count from now on, and return each expert's slots, the tokens, the entropy and drops."""
+        for name in (_TRAINING_TALLY, _EVALUATION_TALLY):
+            self._start_sums(name, self.num_experts + 2)
+        self._start_sums("_dropped", 1)
+        tally = self._fixed[_TRAINING_TALLY] + self._fixed[_EVALUATION_TALLY]
+        return paddle.concat([tally, self._fixed["_dropped"]])
+
+    def sum_over_batches(self, values: Tensor) -> Tensor:
+        """Return the sum over the ranks with different data, all of which must call this."""
+        groups = self._data_groups
+        for ranks in [ranks_of("the world", world_group())] if groups is None else groups:
+            values = sum_over_ranks(values, ranks.id)
+        return values
+
+    def move_selection_bias(self) -> None:
+        """Called by `update_selection_bias`."""
+        if self._options.bias_update_rate == 0:
+            return
+        total = self._training_load()
+        load = self.sum_over_batches(total - self._fixed["_load_at_update"])
+        self._fixed["_load_at_update"] = total
+        direction = paddle.sign(load.sum() - load * self.num_experts).astype("float32")
+        self._fixed["selection_bias"].add_(self._options.bias_update_rate * direction)
+
+    def _configure(self) -> None:
+        """Work out all that follows from the options, so that a call need not."""
+        options, factor = self._options, self._options.capacity_factor
+        self._has_loss = options.balance_loss + options.z_loss > 0
+        self._training_settings = settings_for(options, self._top_k, True, self._gemm)
+        self._evaluation_settings = settings_for(options, self._top_k, False, self._gemm)
+        self.capacity_limit = None
+        if factor is not None:
+            self.capacity_limit = CapacityLimit(factor, self.num_experts, self._capacity_group)
+        self._keep_type(options.keep_float32)
+
+        if not options.selection_bias:
+            self._drop_fixed("selection_bias")
+        elif self.selection_bias is None:
+            self._add_zeros("selection_bias", self.num_experts, "float32", saved=True)
+        if options.bias_update_rate == 0:
+            self._drop_fixed("_load_at_update")
+        elif "_load_at_update" not in self._fixed:
+            self._start_sums(_TRAINING_TALLY, self.num_experts + 2)
+            self._fixed["_load_at_update"] = self._training_load()
+
+    def _training_load(self) -> Tensor:
+        return self._fixed[_TRAINING_TALLY][: self.num_experts].clone()
+
+    def _start_sums(self, name: str, size: int) -> None:
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError("a router keeps statistics in dygraph mode and under to_static only")
+        if name not in self._fixed:
+            self._add_zeros(name, size, "float64", saved=False)
+
+    def _add_zeros(self, name: str, size: int, dtype: str, *, saved: bool) -> None:
+        self._add_fixed(name, size, 0.0, dtype, saved=saved)
+        if paddle.in_dynamic_mode() and has_values(self.weight):
+            self._fixed[name] = beside(self.weight, self._fixed[name])
+
+
+def update_selection_bias(model: nn.Layer) -> None:
+    """Move each router's selection bias towards an even load, by its `bias_update_rate`.
+
+    Call this on every rank after each optimizer step; `parallel.prepare`'s optimizer does it for
+    you. The load is that of all ranks' training calls since the last update.
+    """
+    require_layer("model", model)
+    for router in model.sublayers(include_self=True):
+        if isinstance(router, Router):
+            router.move_selection_bias()
