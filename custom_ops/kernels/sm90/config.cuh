@@ -59,4 +59,9 @@ static_assert(kRegistersAtLaunch == 64 * 1024 / kThreads / 8 * 8, "a block takes
 constexpr unsigned kMaxBand = 24;       // Row tiles whose operand stays in L2.
 constexpr int kMaxOrderedGroups = 384;  // What fits in shared memory. More even out by themselves.
 
+// The producer looks ahead in runs of this many steps, which outlast a read of global memory.
+constexpr int kRunSteps = 4;
+constexpr int kMailboxSlots = 8;        // For tickets that some producer warp has yet to read.
+constexpr int kTicketCounters = 65536;  // One for each stream, and for each stream of a capture.
+
 }  // namespace paddle_moe::sm90

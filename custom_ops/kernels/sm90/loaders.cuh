@@ -16,7 +16,6 @@ namespace paddle_moe::sm90 {
 // Left: a tile's rows, which lie together.
 struct RowLoader {
   static constexpr bool kKMajor = true, kGathers = false;
-  static constexpr int kRunSteps = INT32_MAX;
   int32_t window;
   CUtensorMap map;
 
@@ -42,7 +41,6 @@ struct RowLoader {
 template <bool kIsKMajor>
 struct RowGatherer {
   static constexpr bool kKMajor = kIsKMajor, kGathers = true;
-  static constexpr int kRunSteps = kKMajor ? INT32_MAX : 4;
   static constexpr int kRows = kKMajor ? kTileM : kTileK;
   static constexpr int kRowsPerWarp = kRows / kProducerWarps, kRowsPerPass = kWarpSize / 8;
   static constexpr int kPasses = kRowsPerWarp / kRowsPerPass;

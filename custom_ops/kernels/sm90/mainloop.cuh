@@ -7,6 +7,7 @@
 #include "kernels/sm90/loaders.cuh"
 #include "kernels/sm90/scheduler.cuh"
 #include "kernels/sm90/staged_drain.cuh"
+#include "kernels/sm90/tickets.cuh"
 #include "kernels/sm90/tma_store_drain.cuh"
 
 namespace paddle_moe::sm90 {
@@ -23,7 +24,6 @@ struct Gemm {
                                                       TmaStoreDrain<T, kTransposesOutput>>>;
   static constexpr bool kGathers = Left::kGathers;
   static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;
-  static constexpr int kRunSteps = Left::kRunSteps;
   static constexpr bool kLeftKMajor = Left::kKMajor, kRightKMajor = Right::kKMajor;
   static constexpr int kProducerRegisters =
       kLeftKMajor ? kVarlenMProducerRegisters : kVarlenKProducerRegisters;
@@ -37,6 +37,7 @@ struct Gemm {
       !kLeftKMajor && !kTransposesOutput && Drain::kTileN == kWideTileN;
   static_assert(kRightBoxes % kClusterSize == 0, "the blocks of a pair share the loads evenly");
   static_assert(kStages >= 2, "a consumer releases a stage only once it has the next");
+  static_assert(kMailboxSlots > kStages + 1, "no ticket is overwritten before it is read");
 
   struct Shared {
     char ring[kRingBytes];
@@ -44,6 +45,7 @@ struct Gemm {
     uint64_t full[kStages];
     uint64_t empty[kStages];
     Tile tiles[kStages];  // Of the stages that begin one.
+    Mailbox mailbox;
     typename Scheduler::Table table;
   };
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
@@ -54,6 +56,7 @@ struct Gemm {
   Problem problem;
   Destination destination;
   void* column_sums = nullptr;  // [groups, columns], of the right operand
+  int32_t ticket_counter = kNoCounter;
 };
 
 // A place in the ring.
@@ -113,33 +116,61 @@ MOE_INLINE void StartTmaLoads(const G& gemm, const Work& work, int step,
   }
 }
 
+// Consecutive steps of one tile. A K-major left operand has the same rows in every step, so only
+// its last two runs need to be short.
+template <bool kLeftKMajor>
+struct StepRun {
+  Work work;
+  int begin = 0;
+
+  MOE_INLINE int End() const {
+    const int steps = work.tile.steps, last_two = steps - 2 * kRunSteps;
+    return kLeftKMajor && begin < last_two ? last_two : min(begin + kRunSteps, steps);
+  }
+  MOE_INLINE bool Exists() const { return work.tile.steps > 0; }
+  MOE_INLINE bool EndsTile() const { return Exists() && End() == work.tile.steps; }
+};
+
+// While it loads one run, the producer looks up the next run's indices, and draws the ticket for
+// the run after that. Drawing any earlier would keep tiles from pairs that could start them sooner.
 template <typename G>
 MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, uint32_t base, int warp) {
-  typename G::Scheduler scheduler(gemm.problem, shared.table);
-  PipelineState<G> state{base};
+  using Run = StepRun<G::kLeftKMajor>;
   const auto& left = gemm.left;
-  Work work = scheduler.Next();
-  int2 upcoming = left.LookUp(work, 0, warp);
-  while (work.tile.steps > 0) {
-    const Work next = scheduler.Next();
-    for (int step = 0; step < work.tile.steps;) {
-      const int2 looked_up = upcoming;
-      auto sources = left.Distribute(looked_up, 0);
-      const int end = step + min(G::kRunSteps, work.tile.steps - step);
-      upcoming = end < work.tile.steps ? left.LookUp(work, end, warp) : left.LookUp(next, 0, warp);
+  PipelineState<G> state{base};
+  Tickets tickets(gemm.ticket_counter, base + offsetof(typename G::Shared, mailbox));
+  tickets.Draw();
+  typename G::Scheduler scheduler(gemm.problem, shared.table);
+  tickets.Post();
+  Run run{scheduler.WorkOf(tickets.Receive())};
+  int2 upcoming = left.LookUp(run.work, 0, warp);
+  if (run.EndsTile()) {
+    tickets.Draw();
+    tickets.Post();
+  }
+
+  while (run.Exists()) {
+    const Run next =
+        run.EndsTile() ? Run{scheduler.WorkOf(tickets.Receive())} : Run{run.work, run.End()};
+    const int2 looked_up = upcoming;
+    auto sources = left.Distribute(looked_up, 0);
+    if (!G::kLeftKMajor || next.begin == 0) upcoming = left.LookUp(next.work, next.begin, warp);
+    if (next.EndsTile()) tickets.Draw();
 #pragma unroll 1
-      for (; step < end; ++step, state.Advance()) {
-        state.WaitEmpty();
-        if (ElectOneLane()) StartTmaLoads(gemm, work, step, state, shared.tiles, warp);
-        if constexpr (G::kGathers) {
-          left.Gather(work, step, warp, sources, state.Left());
-          CpAsyncArrive(state.Full());
-          if (!G::kLeftKMajor) sources = left.Distribute(looked_up, step + 1);
-        }
+    for (int step = run.begin; step < run.End(); ++step, state.Advance()) {
+      state.WaitEmpty();
+      if (ElectOneLane()) StartTmaLoads(gemm, run.work, step, state, shared.tiles, warp);
+      if constexpr (G::kGathers) {
+        left.Gather(run.work, step, warp, sources, state.Left());
+        CpAsyncArrive(state.Full());
+        if (!G::kLeftKMajor) sources = left.Distribute(looked_up, step + 1);
       }
     }
-    work = next;
+    if (next.EndsTile()) tickets.Post();
+    run = next;
   }
+  tickets.Finish(scheduler.TicketsWithWork());
+
   state.WaitEmpty();
   if (warp == 0 && ElectOneLane()) {
     shared.tiles[state.stage] = {};
@@ -227,6 +258,7 @@ __global__ void __launch_bounds__(kThreads, 1) GroupedGemm(const __grid_constant
       InitBarrier(state.Full(), 1 + (G::kGathers ? kProducerWarps * kWarpSize : 0));
       InitBarrier(state.Empty(), kConsumerWarps * kClusterSize);
     }
+    shared.mailbox.InitBarriers();
     FenceBarrierInit();
   }
   SyncCluster();

@@ -12,6 +12,20 @@ MOE_INLINE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_t
 // The same value, which the compiler now knows to be the same in every lane.
 MOE_INLINE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// The sum over this lane and those before it. The shuffle says which lanes add: comparisons would
+// be hoisted out of the caller's loops, and would take up five of the seven predicate registers.
+MOE_INLINE int LanePrefixSum(int value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 earlier; shfl.sync.up.b32 earlier|p, %0, %1, 0, 0xffffffff;\n"
+        "@p add.s32 %0, %0, earlier; }"
+        : "+r"(value)
+        : "r"(step));
+  }
+  return value;
+}
+
 MOE_INLINE bool ElectOneLane() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
@@ -72,6 +86,19 @@ MOE_INLINE void ArriveInBothIf(bool wanted, uint32_t barrier, int other_rank) {
       "@p mbarrier.arrive.shared::cta.b64 _, [%0];\n"
       "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
       "r"(other_rank), "r"(int{wanted})
+      : "memory");
+}
+
+// Writes a word in the given block of the cluster, and completes a phase of a barrier there.
+MOE_INLINE void SendWordIf(bool wanted, int rank, uint32_t to, uint32_t word, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 to, barrier; setp.ne.b32 p, %4, 0;\n"
+      "mapa.shared::cluster.u32 to, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %3, %0;\n"
+      "@p mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], 4;\n"
+      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [barrier]; }" ::"r"(
+          rank),
+      "r"(to), "r"(word), "r"(barrier), "r"(int{wanted})
       : "memory");
 }
 
@@ -154,6 +181,12 @@ MOE_INLINE uint4 LoadShared(uint32_t from) {
   return v;
 }
 
+MOE_INLINE uint32_t LoadSharedWord(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
 MOE_INLINE uint4 LoadSharedIf(bool wanted, uint32_t from) {
   uint4 v = {};
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
@@ -161,6 +194,16 @@ MOE_INLINE uint4 LoadSharedIf(bool wanted, uint32_t from) {
                : "r"(from), "r"(int{wanted})
                : "memory");
   return v;
+}
+
+// Atomically. `before` gets the old value, and nothing waits for that until it is read. With an
+// add, or with no limit, the assembler would pool the lanes and wait at once.
+MOE_INLINE void IncrementIf(bool wanted, uint32_t* counter, uint32_t& before) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p atom.global.inc.u32 %0, [%1], 0x7fffffff; }"
+      : "+r"(before)
+      : "l"(counter), "r"(int{wanted})
+      : "memory");
 }
 
 MOE_INLINE void PrefetchBytes(const void* from, uint32_t size) {

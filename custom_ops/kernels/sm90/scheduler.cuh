@@ -1,5 +1,5 @@
-// Which tiles a block makes. Blocks are persistent and read the groups' lengths on the device.
-// Every producer warp walks its own copy of the schedule, with all its lanes.
+// Which tile a ticket stands for. The groups' lengths are read on the device. Every producer warp
+// has a scheduler of its own, and calls it with all its lanes and with rising tickets.
 #pragma once
 
 #include "kernels/sm90/ptx.cuh"
@@ -26,11 +26,15 @@ class VarlenMScheduler {
   struct Table {};
   MOE_INLINE static void Prepare(const Problem&, Table&) {}
 
-  MOE_INLINE VarlenMScheduler(const Problem& problem, const Table&) : problem_(problem) {}
+  MOE_INLINE VarlenMScheduler(const Problem& problem, const Table&) : problem_(problem) {
+    Advance();
+  }
 
-  MOE_INLINE Work Next() {
-    const int index = next_index_;
-    next_index_ += gridDim.x;
+  // Known only once a ticket past the work has been looked up.
+  MOE_INLINE int TicketsWithWork() const { return CeilDiv(window_end_, kClusterSize); }
+
+  MOE_INLINE Work WorkOf(int ticket) {
+    const int index = ticket * kClusterSize + ClusterRank();
     while (index >= window_end_ && first_group_ + kWarpSize < problem_.groups.count) Advance();
     const int steps = CeilDiv(problem_.left_width, kTileK);
     if (index >= window_end_) {
@@ -73,25 +77,18 @@ class VarlenMScheduler {
     const Groups& groups = problem_.groups;
     begin_ = groups.Begin(min(first_group_ + Lane(), groups.count));
     length_ = groups.Begin(min(first_group_ + Lane() + 1, groups.count)) - begin_;
-    tiles_end_ = CeilDiv(length_, kTileM) * problem_.column_tiles;
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, tiles_end_, step);
-      if (Lane() >= step) tiles_end_ += earlier;
-    }
-    tiles_end_ += window_end_;
+    tiles_end_ = window_end_ + LanePrefixSum(CeilDiv(length_, kTileM) * problem_.column_tiles);
     window_end_ = __shfl_sync(kAllLanes, tiles_end_, kWarpSize - 1);
   }
 
   const Problem& problem_;
-  int next_index_ = blockIdx.x;
   int first_group_ = -kWarpSize;
   int window_end_ = 0;
   int begin_ = 0, length_ = 0, tiles_end_ = 0;  // Of this lane's group.
 };
 
-// Ragged reduction. A tile takes as long as its group is, so the longest groups go first and the
-// blocks take turns back and forth, which splits_evenly out their totals.
+// Ragged reduction. A tile takes as long as its group is, so the longest groups go first, and
+// the blocks finish close together.
 class VarlenKScheduler {
  public:
   struct Table {
@@ -125,10 +122,12 @@ class VarlenKScheduler {
   MOE_INLINE VarlenKScheduler(const Problem& problem, const Table& table)
       : problem_(problem), table_(table) {}
 
-  MOE_INLINE Work Next() {
-    const unsigned rank = ClusterRank(), cluster = blockIdx.x - rank;
-    const unsigned turn = wave_ % 2 ? gridDim.x - kClusterSize - cluster : cluster;
-    const unsigned index = wave_++ * gridDim.x + turn + rank;
+  MOE_INLINE int TicketsWithWork() const {
+    return problem_.groups.count * (TilesPerGroup(problem_) / kClusterSize);
+  }
+
+  MOE_INLINE Work WorkOf(unsigned ticket) const {
+    const unsigned index = ticket * kClusterSize + ClusterRank();
     const unsigned row_tiles = CeilDiv(problem_.left_width, kTileM);
     const unsigned tiles = TilesPerGroup(problem_), place = index / tiles, local = index % tiles;
     const Groups& groups = problem_.groups;
@@ -152,7 +151,6 @@ class VarlenKScheduler {
  private:
   const Problem& problem_;
   const Table& table_;
-  unsigned wave_ = 0;
 };
 
 }  // namespace paddle_moe::sm90
