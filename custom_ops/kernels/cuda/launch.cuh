@@ -5,8 +5,10 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "kernels/task.h"
 
@@ -59,13 +61,20 @@ __device__ __forceinline__ void PdlWaitThenTrigger() {
 #endif
 }
 
+// A kernel always asks for the same amount on one device, so the driver is told only once.
+inline void AllowSharedBytes(const void* kernel, int bytes) {
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  const std::pair key{kernel, CurrentDevice()};
+  if (allowed.count(key)) return;
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  allowed.insert(key);
+}
+
 template <typename... Parameters, typename... Arguments>
 void Launch(void (*kernel)(Parameters...), Grid grid, const Gpu& gpu, const Arguments&... args) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
-  if (grid.shared_bytes > 0) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes));
-  }
+  if (grid.shared_bytes > 0)
+    AllowSharedBytes(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
