@@ -65,7 +65,7 @@ struct WeightGradient {
   Rows rows;  // Takes no index.
   void* output;
   bool transposed = false;
-  bool adds = false;         // To what the output holds, which is then wide.
+  bool adds = false;         // To what the output holds, which is then wide, and may be unaligned.
   void* row_sums = nullptr;  // [groups, width of rows]; optional. Needs offsets, and no transpose.
 
   BiasGradient RowSumsAlone() const { return {dtype, groups, rows, nullptr, row_sums}; }

@@ -81,6 +81,8 @@ void Run(const WeightGradient& task, const Gpu& gpu) {
     if (task.groups.max_rows == 0) {
       Check(cudaMemsetAsync(task.output, 0, task.groups.count * size * sizeof(T),
                             static_cast<cudaStream_t>(gpu.stream)));
+    } else if (reinterpret_cast<uintptr_t>(task.output) % sizeof(uint4) != 0) {
+      PortableGemm<T>::Run(task, gpu);  // TMA cannot add to an unaligned view into a larger buffer.
     } else if (num_splits == 1) {
       Dispatch(task, {task.tokens.width, task.rows.width}, gpu);
     } else {

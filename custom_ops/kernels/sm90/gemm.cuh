@@ -26,6 +26,13 @@ void LaunchGemm(G gemm, int64_t max_tiles, const Gpu& gpu) {
   Launch(GroupedGemm<G>, grid, gpu, gemm);
 }
 
+template <typename Value>
+TmaOutput<Value> TmaOutputOf(const WeightGradient& task) {
+  const int32_t left = task.tokens.width, right = task.rows.width;
+  return {MapMatrices<Value>(task.output, task.groups.count, task.transposed ? right : left,
+                             task.transposed ? left : right, kWarpRows)};
+}
+
 struct Backend {
   template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
   static void VarlenM(Groups groups, Rows input, Weights weights, Epilogue epilogue,
@@ -42,10 +49,12 @@ struct Backend {
 
   template <typename T, bool kTransposed>
   static void VarlenK(const WeightGradient& task, const StoreEpilogue<T>&, const Gpu& gpu) {
-    const int32_t left = task.tokens.width, right = task.rows.width;
-    const TmaOutput<T> store{MapMatrices(task.output, task.groups.count, kTransposed ? right : left,
-                                         kTransposed ? left : right, kWarpRows)};
-    VarlenK<T, kTransposed>(task, store, gpu);
+    VarlenK<T, kTransposed>(task, TmaOutputOf<T>(task), gpu);
+  }
+
+  template <typename T, bool kTransposed>
+  static void VarlenK(const WeightGradient& task, const AddEpilogue&, const Gpu& gpu) {
+    VarlenK<T, kTransposed>(task, TmaOutputOf<float>(task), gpu);
   }
 
   template <typename T, bool kTransposed, typename Epilogue>

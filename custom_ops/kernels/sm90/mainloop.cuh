@@ -8,9 +8,23 @@
 #include "kernels/sm90/scheduler.cuh"
 #include "kernels/sm90/staged_drain.cuh"
 #include "kernels/sm90/tickets.cuh"
+#include "kernels/sm90/tma_add_drain.cuh"
 #include "kernels/sm90/tma_store_drain.cuh"
 
 namespace paddle_moe::sm90 {
+
+template <typename Epilogue, bool kTransposed>
+struct DrainFor {
+  static_assert(!kTransposed, "only the TMA drains transpose");
+  using Type = std::conditional_t<std::is_same_v<Epilogue, StoreEpilogue<float>>, DirectDrain,
+                                  StagedDrain<Epilogue>>;
+};
+
+template <typename T, bool kTransposed>
+struct DrainFor<TmaOutput<T>, kTransposed> {
+  using Type = std::conditional_t<std::is_same_v<T, float>, TmaAddDrain<kTransposed>,
+                                  TmaStoreDrain<T, kTransposed>>;
+};
 
 // The kernel's parts, the sizes that follow from them, and its argument.
 template <typename Element, typename SchedulerType, typename Left, typename Right,
@@ -18,10 +32,7 @@ template <typename Element, typename SchedulerType, typename Left, typename Righ
 struct Gemm {
   using T = Element;
   using Scheduler = SchedulerType;
-  using Drain = std::conditional_t<std::is_same_v<typename Epilogue::Value, float>,
-                                   DirectDrain<Epilogue, kTransposesOutput>,
-                                   std::conditional_t<Left::kKMajor, StagedDrain<Epilogue>,
-                                                      TmaStoreDrain<T, kTransposesOutput>>>;
+  using Drain = typename DrainFor<Epilogue, kTransposesOutput>::Type;
   static constexpr bool kGathers = Left::kGathers;
   static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;
   static constexpr bool kLeftKMajor = Left::kKMajor, kRightKMajor = Right::kKMajor;

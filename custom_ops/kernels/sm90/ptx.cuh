@@ -137,6 +137,12 @@ MOE_INLINE void TmaLoadMulticast(uint32_t to, const CUtensorMap& map, int3 at, u
       : "memory");
 }
 
+// Only as far as L2.
+MOE_INLINE void TmaPrefetch(const CUtensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
 // Copies out of shared memory.
 
 // Between this thread's writes to shared memory and a TmaStore of them.
@@ -145,6 +151,14 @@ MOE_INLINE void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;
 MOE_INLINE void TmaStore(const CUtensorMap& map, int3 at, uint32_t from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+      : "memory");
+}
+
+MOE_INLINE void TmaReduceAdd(const CUtensorMap& map, int3 at, uint32_t from) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], "
+      "[%4];" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
       : "memory");
 }
@@ -170,6 +184,14 @@ MOE_INLINE void Stmatrix(uint32_t row, const uint32_t* pairs) {
     MOE_STMATRIX("");
   }
 #undef MOE_STMATRIX
+}
+
+MOE_INLINE void StoreShared(uint32_t to, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
+}
+
+MOE_INLINE void StoreShared(uint32_t to, float2 pair) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(pair.x), "f"(pair.y) : "memory");
 }
 
 MOE_INLINE uint4 LoadShared(uint32_t from) {
@@ -204,18 +226,6 @@ MOE_INLINE void IncrementIf(bool wanted, uint32_t* counter, uint32_t& before) {
       : "+r"(before)
       : "l"(counter), "r"(int{wanted})
       : "memory");
-}
-
-MOE_INLINE void PrefetchBytes(const void* from, uint32_t size) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size));
-}
-
-MOE_INLINE void AddToGlobal(float* to, float value) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
-}
-
-MOE_INLINE void AddToGlobal(float* to, float2 pair) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(pair.x), "f"(pair.y));
 }
 
 }  // namespace paddle_moe::sm90

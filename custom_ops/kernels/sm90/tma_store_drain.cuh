@@ -7,15 +7,6 @@
 
 namespace paddle_moe::sm90 {
 
-// Takes the place of a StoreEpilogue whose output is one matrix for each group.
-template <typename T>
-struct TmaOutput {
-  using Value = T;
-  static constexpr int kParts = 1;
-
-  CUtensorMap map;  // In boxes of kWarpRows rows.
-};
-
 // A warp's staging holds two boxes, side by side in the output. If the tile is transposed, they lie
 // one below the other, and each warp of the warpgroup has a quarter of their columns.
 template <typename T, bool kTransposed>
