@@ -26,7 +26,6 @@ template <typename T>
 struct StoreEpilogue {
   using Value = T;
   static constexpr int kParts = 1;
-  static constexpr int kPacksPerRound = 8;
 
   struct Inputs {};
 

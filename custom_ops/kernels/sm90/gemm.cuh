@@ -33,7 +33,18 @@ TmaOutput<Value> TmaOutputOf(const WeightGradient& task) {
                              task.transposed ? left : right, kWarpRows)};
 }
 
+// Where an epilogue only stores or adds, an overload hands that work to TMA.
 struct Backend {
+  template <typename T, bool kGathers, bool kTransposed>
+  static void VarlenM(Groups groups, Rows input, Weights weights, StoreEpilogue<T> store,
+                      const Gpu& gpu) {
+    static_assert(!kGathers, "TMA stores all 16 of a warp's rows");
+    const TmaRowOutput<T> output{
+        {MapMatrices(store.output.data, 1, groups.max_rows, weights.width, kWarpRows)},
+        store.output};
+    VarlenM<T, kGathers, kTransposed>(groups, input, weights, output, gpu);
+  }
+
   template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
   static void VarlenM(Groups groups, Rows input, Weights weights, Epilogue epilogue,
                       const Gpu& gpu) {

@@ -23,7 +23,12 @@ struct DrainFor {
 template <typename T, bool kTransposed>
 struct DrainFor<TmaOutput<T>, kTransposed> {
   using Type = std::conditional_t<std::is_same_v<T, float>, TmaAddDrain<kTransposed>,
-                                  TmaStoreDrain<T, kTransposed>>;
+                                  TmaStoreDrain<TmaOutput<T>, kTransposed>>;
+};
+
+template <typename T>
+struct DrainFor<TmaRowOutput<T>, false> {
+  using Type = TmaStoreDrain<TmaRowOutput<T>, false>;
 };
 
 // The kernel's parts, the sizes that follow from them, and its argument.

@@ -1,4 +1,4 @@
-// The drain for 16-bit rows. It reads the staging back in packs, for the epilogue.
+// The drain for 16-bit rows that have an epilogue. It reads the staging back in packs.
 #pragma once
 
 #include "kernels/sm90/drain.cuh"

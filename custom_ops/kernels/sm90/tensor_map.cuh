@@ -65,4 +65,10 @@ struct TmaOutput {
   CUtensorMap map;  // In boxes of kWarpRows rows.
 };
 
+// The same for one matrix that holds every group's rows.
+template <typename T>
+struct TmaRowOutput : TmaOutput<T> {
+  Matrix<T> matrix;
+};
+
 }  // namespace paddle_moe::sm90
