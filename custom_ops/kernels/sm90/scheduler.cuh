@@ -16,11 +16,12 @@ struct Problem {
   bool gathers;  // The rows, which may then go anywhere in a tile.
 };
 
-MOE_INLINE bool PartnerIsInColumn(unsigned down, unsigned height) {
-  return ClusterRank() ? down > 0 : down + 1 < height;
+MOE_INLINE bool PartnerIsInColumn(unsigned place, unsigned height) {
+  return ClusterRank() ? place > 0 : place + 1 < height;
 }
 
-// Ragged rows. Tiles are numbered down each column of a group, so that neighbours share weights.
+// Ragged rows. Tiles are numbered column by column within a group, so that neighbours share
+// weights.
 class VarlenMScheduler {
  public:
   struct Table {};
@@ -60,14 +61,18 @@ class VarlenMScheduler {
     const bool splits_evenly = problem_.gathers && length > kTileM && length <= kTileM + kBox;
     const int warp_rows = splits_evenly ? kWarpRows * 3 / 4 : kWarpRows;
     const int rows = kTileM / kWarpRows * warp_rows;
-    const int down = local % height, row = (first_tile + down) * rows;
+    // A column that starts in the middle of a pair runs upward. Two columns' short last tiles then
+    // share a pair, which finishes early, and the full tiles all share their weights.
+    const int place = local % height;
+    const bool upward = (index - place) % kClusterSize;
+    const int row = (first_tile + (upward ? height - 1 - place : place)) * rows;
     const Tile tile{first_group_ + lane,
                     begin + row,
                     min(rows, length - row),
                     static_cast<int>(local / height) * problem_.tile_columns,
                     steps,
                     warp_rows};
-    return {tile, 0, 0, PartnerIsInColumn(down, height)};
+    return {tile, 0, 0, PartnerIsInColumn(place, height)};
   }
 
  private:
