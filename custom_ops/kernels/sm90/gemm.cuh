@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/gemm_tasks.cuh"
-#include "kernels/sm90/mainloop.cuh"
+#include "kernels/sm90/kernel.cuh"
 
 namespace paddle_moe::sm90 {
 
