@@ -26,8 +26,9 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
   const int consumer = warp / kWarpgroupWarps;
   typename G::Drain drain(gemm.epilogue, gemm.destination, base + kRingBytes, warp);
   PipelineState<G> state{base};
+  const int partner = Uniform(ClusterRank() ^ 1);  // Or each step would read a special register.
   const auto release = [&](bool wanted, uint32_t empty) {
-    ArriveInBothIf(wanted && Lane() == 0, empty, ClusterRank() ^ 1);
+    ArriveInBothIf(wanted && Lane() == 0, empty, partner);
   };
 
   float sums[G::Drain::kTileN / 2] = {};
