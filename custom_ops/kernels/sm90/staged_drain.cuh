@@ -101,10 +101,12 @@ class StagedDrain {
   }
 
   MOE_INLINE void Stage() const {
+    // The swizzle is an exclusive or, so every square's address follows from the first.
     const int row = Lane() % kWarpRows;
+    const uint32_t first = staging_ + row * kStagedRowBytes + Swizzle(row, Lane() / kWarpRows);
     __syncwarp();
     held_.template Store<false>([&](int square) {
-      return staging_ + row * kStagedRowBytes + Swizzle(row, 2 * square + Lane() / kWarpRows);
+      return (first ^ square % 4 * 2 * kChunkBytes) + square / 4 * kBoxRowBytes;
     });
     __syncwarp();
   }
