@@ -107,20 +107,23 @@ class VarlenKScheduler {
     return CeilDiv(tiles, kClusterSize) * kClusterSize;
   }
 
-  // By the whole block.
+  // By the whole block, a thread for each group. After a loop whose length differs between lanes,
+  // the assembler would keep the rest of the kernel out of uniform registers.
   MOE_INLINE static void Prepare(const Problem& problem, Table& table) {
-    const int count = problem.groups.count;
+    static_assert(kMaxOrderedGroups <= kThreads);
+    const int count = problem.groups.count, group = min(count - 1, static_cast<int>(threadIdx.x));
     if (count > kMaxOrderedGroups) return;
-    for (int g = threadIdx.x; g <= count; g += blockDim.x)
-      table.offsets[g] = problem.groups.Begin(g);
+    const int begin = problem.groups.Begin(group), end = problem.groups.End(group);
+    if (threadIdx.x == 0) table.offsets[0] = begin;
+    if (threadIdx.x < count) table.offsets[group + 1] = end;
     __syncthreads();
-    const auto length = [&](int g) { return table.offsets[g + 1] - table.offsets[g]; };
-    for (int g = threadIdx.x; g < count; g += blockDim.x) {
-      int place = 0;
+    const int others = Uniform(threadIdx.x) < count ? count : 0;  // Warps with no group skip this.
+    int place = 0;
 #pragma unroll 8
-      for (int other = 0; other < count; ++other) place += length(other) > length(g) - (other < g);
-      table.by_length[place] = g;
+    for (int other = 0; other < others; ++other) {
+      place += table.offsets[other + 1] - table.offsets[other] > end - begin - (other < group);
     }
+    if (threadIdx.x < count) table.by_length[place] = group;
     __syncthreads();
   }
 
