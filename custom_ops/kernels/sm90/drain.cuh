@@ -1,9 +1,10 @@
 // How a finished tile leaves a consumer's registers.
 //
-// A drain accepts a tile at once, which frees the accumulators. It then sends the tile
-// on in batches, while the tensor cores work on the next one. Each round of
+// `Expect` names a tile as its product begins. `Accept` takes its sums, which frees the
+// accumulators. The drain then sends the tile on in batches, while the tensor cores work on the
+// next one. Each round of
 //   inputs = FetchNext();  Advance();  Keep(inputs);
-// finishes one batch, under cover of the reads for the one after.
+// finishes one batch, while the reads for the one after are in flight.
 #pragma once
 
 #include "kernels/sm90/tile.cuh"

@@ -11,9 +11,9 @@ namespace paddle_moe::sm90 {
 template <typename G>
 Problem ProblemOf(Groups groups, int32_t left_width, int32_t right_width) {
   constexpr int kParts = decltype(G::epilogue)::kParts;
-  constexpr int kTileN = G::Drain::kTileN / kParts;
+  constexpr int kPartColumns = G::Drain::kTileN / kParts;
   const int32_t columns = right_width / kParts;
-  return {groups, left_width, columns, kTileN, CeilDiv(columns, kTileN), G::kGathers};
+  return {groups, left_width, columns, kPartColumns, CeilDiv(columns, kPartColumns), G::kGathers};
 }
 
 template <typename G>

@@ -21,9 +21,8 @@ struct PipelineState {
   }
   MOE_INLINE uint32_t Empty() const { return Full() + sizeof(Shared::full); }
   MOE_INLINE void WaitFull() const { WaitBarrier(Full(), phase); }
-  MOE_INLINE void WaitEmpty() const {
-    WaitBarrier(Empty(), phase ^ 1);
-  }  // Passes on the first lap.
+  // Returns at once on the first lap.
+  MOE_INLINE void WaitEmpty() const { WaitBarrier(Empty(), phase ^ 1); }
   // Through lane 0, which is also the lane that hands the stage back.
   MOE_INLINE Tile ReadTile() const {
     const uint32_t at = base + offsetof(Shared, tiles) + stage * sizeof(Tile);

@@ -13,7 +13,7 @@ struct Problem {
   int32_t columns;  // Of one part of the output.
   int32_t tile_columns;
   int32_t column_tiles;
-  bool gathers;  // The rows, which may then go anywhere in a tile.
+  bool gathers;  // Gathered rows may go anywhere in a tile.
 };
 
 MOE_INLINE bool PartnerIsInColumn(unsigned place, unsigned height) {
@@ -56,8 +56,8 @@ class VarlenMScheduler {
       local -= first_tile * column_tiles;
       height = min(band, row_tiles - first_tile);
     }
-    // Where a pair would split its rows 128 to a few, 96 to the rest shortens the busiest warp's
-    // epilogue, and takes no more products.
+    // A group of 129 to 192 rows is split at row 96. That shortens the busiest warp's epilogue, and
+    // takes no more products.
     const bool splits_evenly = problem_.gathers && length > kTileM && length <= kTileM + kBox;
     const int warp_rows = splits_evenly ? kWarpRows * 3 / 4 : kWarpRows;
     const int rows = kTileM / kWarpRows * warp_rows;
