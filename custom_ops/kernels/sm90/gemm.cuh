@@ -4,27 +4,47 @@
 #include <algorithm>
 
 #include "kernels/cuda/gemm_tasks.cuh"
-#include "kernels/sm90/mainloop.cuh"
+#include "kernels/sm90/kernel.cuh"
 
 namespace paddle_moe::sm90 {
 
 template <typename G>
 Problem ProblemOf(Groups groups, int32_t left_width, int32_t right_width) {
   constexpr int kParts = decltype(G::epilogue)::kParts;
-  constexpr int kTileN = G::Drain::kTileN / kParts;
+  constexpr int kPartColumns = G::Drain::kTileN / kParts;
   const int32_t columns = right_width / kParts;
-  return {groups, left_width, columns, kTileN, CeilDiv(columns, kTileN), G::kGathers};
+  return {groups, left_width, columns, kPartColumns, CeilDiv(columns, kPartColumns), G::kGathers};
 }
 
 template <typename G>
-void LaunchGemm(const G& gemm, int64_t max_tiles, const Gpu& gpu) {
+void LaunchGemm(G gemm, int64_t max_tiles, const Gpu& gpu) {
   const int64_t pairs =
       std::min<int64_t>(NumMultiprocessors() / kClusterSize, CeilDiv(max_tiles, kClusterSize));
+  // With a block for every tile, there is nothing to hand out.
+  if (max_tiles > pairs * kClusterSize) gemm.ticket_counter = TicketCounterOf(gpu);
   const Grid grid{dim3(pairs * kClusterSize), kThreads, sizeof(typename G::Shared), kClusterSize};
   Launch(GroupedGemm<G>, grid, gpu, gemm);
 }
 
+template <typename Value>
+TmaOutput<Value> TmaOutputOf(const WeightGradient& task) {
+  const int32_t left = task.tokens.width, right = task.rows.width;
+  return {MapMatrices<Value>(task.output, task.groups.count, task.transposed ? right : left,
+                             task.transposed ? left : right, kWarpRows)};
+}
+
+// Where an epilogue only stores or adds, an overload hands that work to TMA.
 struct Backend {
+  template <typename T, bool kGathers, bool kTransposed>
+  static void VarlenM(Groups groups, Rows input, Weights weights, StoreEpilogue<T> store,
+                      const Gpu& gpu) {
+    static_assert(!kGathers, "TMA stores all 16 of a warp's rows");
+    const TmaRowOutput<T> output{
+        {MapMatrices(store.output.data, 1, groups.max_rows, weights.width, kWarpRows)},
+        store.output};
+    VarlenM<T, kGathers, kTransposed>(groups, input, weights, output, gpu);
+  }
+
   template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
   static void VarlenM(Groups groups, Rows input, Weights weights, Epilogue epilogue,
                       const Gpu& gpu) {
@@ -40,10 +60,12 @@ struct Backend {
 
   template <typename T, bool kTransposed>
   static void VarlenK(const WeightGradient& task, const StoreEpilogue<T>&, const Gpu& gpu) {
-    const int32_t left = task.tokens.width, right = task.rows.width;
-    const TmaOutput<T> store{MapMatrices(task.output, task.groups.count, kTransposed ? right : left,
-                                         kTransposed ? left : right, kWarpRows)};
-    VarlenK<T, kTransposed>(task, store, gpu);
+    VarlenK<T, kTransposed>(task, TmaOutputOf<T>(task), gpu);
+  }
+
+  template <typename T, bool kTransposed>
+  static void VarlenK(const WeightGradient& task, const AddEpilogue&, const Gpu& gpu) {
+    VarlenK<T, kTransposed>(task, TmaOutputOf<float>(task), gpu);
   }
 
   template <typename T, bool kTransposed, typename Epilogue>

@@ -12,6 +12,20 @@ MOE_INLINE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_t
 // The same value, which the compiler now knows to be the same in every lane.
 MOE_INLINE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// The sum over this lane and those before it. The shuffle says which lanes add: comparisons would
+// be hoisted out of the caller's loops, and would take up five of the seven predicate registers.
+MOE_INLINE int LanePrefixSum(int value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 earlier; shfl.sync.up.b32 earlier|p, %0, %1, 0, 0xffffffff;\n"
+        "@p add.s32 %0, %0, earlier; }"
+        : "+r"(value)
+        : "r"(step));
+  }
+  return value;
+}
+
 MOE_INLINE bool ElectOneLane() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
@@ -75,6 +89,19 @@ MOE_INLINE void ArriveInBothIf(bool wanted, uint32_t barrier, int other_rank) {
       : "memory");
 }
 
+// Writes a word in the given block of the cluster, and completes a phase of a barrier there.
+MOE_INLINE void SendWordIf(bool wanted, int rank, uint32_t to, uint32_t word, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 to, barrier; setp.ne.b32 p, %4, 0;\n"
+      "mapa.shared::cluster.u32 to, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %3, %0;\n"
+      "@p mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], 4;\n"
+      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [barrier]; }" ::"r"(
+          rank),
+      "r"(to), "r"(word), "r"(barrier), "r"(int{wanted})
+      : "memory");
+}
+
 // Arrives once this thread's earlier CpAsync calls have landed.
 MOE_INLINE void CpAsyncArrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -110,6 +137,12 @@ MOE_INLINE void TmaLoadMulticast(uint32_t to, const CUtensorMap& map, int3 at, u
       : "memory");
 }
 
+// Only as far as L2.
+MOE_INLINE void TmaPrefetch(const CUtensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
 // Copies out of shared memory.
 
 // Between this thread's writes to shared memory and a TmaStore of them.
@@ -118,6 +151,14 @@ MOE_INLINE void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;
 MOE_INLINE void TmaStore(const CUtensorMap& map, int3 at, uint32_t from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+      : "memory");
+}
+
+MOE_INLINE void TmaReduceAdd(const CUtensorMap& map, int3 at, uint32_t from) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], "
+      "[%4];" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
       : "memory");
 }
@@ -145,6 +186,14 @@ MOE_INLINE void Stmatrix(uint32_t row, const uint32_t* pairs) {
 #undef MOE_STMATRIX
 }
 
+MOE_INLINE void StoreShared(uint32_t to, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
+}
+
+MOE_INLINE void StoreShared(uint32_t to, float2 pair) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(pair.x), "f"(pair.y) : "memory");
+}
+
 MOE_INLINE uint4 LoadShared(uint32_t from) {
   uint4 v;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -152,6 +201,12 @@ MOE_INLINE uint4 LoadShared(uint32_t from) {
                : "r"(from)
                : "memory");
   return v;
+}
+
+MOE_INLINE uint32_t LoadSharedWord(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
 }
 
 MOE_INLINE uint4 LoadSharedIf(bool wanted, uint32_t from) {
@@ -163,16 +218,14 @@ MOE_INLINE uint4 LoadSharedIf(bool wanted, uint32_t from) {
   return v;
 }
 
-MOE_INLINE void PrefetchBytes(const void* from, uint32_t size) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size));
-}
-
-MOE_INLINE void AddToGlobal(float* to, float value) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
-}
-
-MOE_INLINE void AddToGlobal(float* to, float2 pair) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(pair.x), "f"(pair.y));
+// Atomically. `before` gets the old value, and nothing waits for that until it is read. With an
+// add, or with no limit, the assembler would pool the lanes and wait at once.
+MOE_INLINE void IncrementIf(bool wanted, uint32_t* counter, uint32_t& before) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p atom.global.inc.u32 %0, [%1], 0x7fffffff; }"
+      : "+r"(before)
+      : "l"(counter), "r"(int{wanted})
+      : "memory");
 }
 
 }  // namespace paddle_moe::sm90

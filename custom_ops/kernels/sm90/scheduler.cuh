@@ -1,5 +1,5 @@
-// Which tiles a block makes. Blocks are persistent and read the groups' lengths on the device.
-// Every producer warp walks its own copy of the schedule, with all its lanes.
+// Which tile a ticket stands for. The groups' lengths are read on the device. Every producer warp
+// has a scheduler of its own, and calls it with all its lanes and with rising tickets.
 #pragma once
 
 #include "kernels/sm90/ptx.cuh"
@@ -13,24 +13,29 @@ struct Problem {
   int32_t columns;  // Of one part of the output.
   int32_t tile_columns;
   int32_t column_tiles;
-  bool gathers;  // The rows, which may then go anywhere in a tile.
+  bool gathers;  // Gathered rows may go anywhere in a tile.
 };
 
-MOE_INLINE bool PartnerIsInColumn(unsigned down, unsigned height) {
-  return ClusterRank() ? down > 0 : down + 1 < height;
+MOE_INLINE bool PartnerIsInColumn(unsigned place, unsigned height) {
+  return ClusterRank() ? place > 0 : place + 1 < height;
 }
 
-// Ragged rows. Tiles are numbered down each column of a group, so that neighbours share weights.
+// Ragged rows. Tiles are numbered column by column within a group, so that neighbours share
+// weights.
 class VarlenMScheduler {
  public:
   struct Table {};
   MOE_INLINE static void Prepare(const Problem&, Table&) {}
 
-  MOE_INLINE VarlenMScheduler(const Problem& problem, const Table&) : problem_(problem) {}
+  MOE_INLINE VarlenMScheduler(const Problem& problem, const Table&) : problem_(problem) {
+    Advance();
+  }
 
-  MOE_INLINE Work Next() {
-    const int index = next_index_;
-    next_index_ += gridDim.x;
+  // Known only once a ticket past the work has been looked up.
+  MOE_INLINE int TicketsWithWork() const { return CeilDiv(window_end_, kClusterSize); }
+
+  MOE_INLINE Work WorkOf(int ticket) {
+    const int index = ticket * kClusterSize + ClusterRank();
     while (index >= window_end_ && first_group_ + kWarpSize < problem_.groups.count) Advance();
     const int steps = CeilDiv(problem_.left_width, kTileK);
     if (index >= window_end_) {
@@ -51,19 +56,23 @@ class VarlenMScheduler {
       local -= first_tile * column_tiles;
       height = min(band, row_tiles - first_tile);
     }
-    // Where a pair would split its rows 128 to a few, 96 to the rest shortens the busiest warp's
-    // epilogue, and takes no more products.
+    // A group of 129 to 192 rows is split at row 96. That shortens the busiest warp's epilogue, and
+    // takes no more products.
     const bool splits_evenly = problem_.gathers && length > kTileM && length <= kTileM + kBox;
     const int warp_rows = splits_evenly ? kWarpRows * 3 / 4 : kWarpRows;
     const int rows = kTileM / kWarpRows * warp_rows;
-    const int down = local % height, row = (first_tile + down) * rows;
+    // A column that starts in the middle of a pair runs upward. Two columns' short last tiles then
+    // share a pair, which finishes early, and the full tiles all share their weights.
+    const int place = local % height;
+    const bool upward = (index - place) % kClusterSize;
+    const int row = (first_tile + (upward ? height - 1 - place : place)) * rows;
     const Tile tile{first_group_ + lane,
                     begin + row,
                     min(rows, length - row),
                     static_cast<int>(local / height) * problem_.tile_columns,
                     steps,
                     warp_rows};
-    return {tile, 0, 0, PartnerIsInColumn(down, height)};
+    return {tile, 0, 0, PartnerIsInColumn(place, height)};
   }
 
  private:
@@ -73,25 +82,18 @@ class VarlenMScheduler {
     const Groups& groups = problem_.groups;
     begin_ = groups.Begin(min(first_group_ + Lane(), groups.count));
     length_ = groups.Begin(min(first_group_ + Lane() + 1, groups.count)) - begin_;
-    tiles_end_ = CeilDiv(length_, kTileM) * problem_.column_tiles;
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, tiles_end_, step);
-      if (Lane() >= step) tiles_end_ += earlier;
-    }
-    tiles_end_ += window_end_;
+    tiles_end_ = window_end_ + LanePrefixSum(CeilDiv(length_, kTileM) * problem_.column_tiles);
     window_end_ = __shfl_sync(kAllLanes, tiles_end_, kWarpSize - 1);
   }
 
   const Problem& problem_;
-  int next_index_ = blockIdx.x;
   int first_group_ = -kWarpSize;
   int window_end_ = 0;
   int begin_ = 0, length_ = 0, tiles_end_ = 0;  // Of this lane's group.
 };
 
-// Ragged reduction. A tile takes as long as its group is, so the longest groups go first and the
-// blocks take turns back and forth, which splits_evenly out their totals.
+// Ragged reduction. A tile takes as long as its group is, so the longest groups go first, and
+// the blocks finish close together.
 class VarlenKScheduler {
  public:
   struct Table {
@@ -105,30 +107,35 @@ class VarlenKScheduler {
     return CeilDiv(tiles, kClusterSize) * kClusterSize;
   }
 
-  // By the whole block.
+  // By the whole block, a thread for each group. After a loop whose length differs between lanes,
+  // the assembler would keep the rest of the kernel out of uniform registers.
   MOE_INLINE static void Prepare(const Problem& problem, Table& table) {
-    const int count = problem.groups.count;
+    static_assert(kMaxOrderedGroups <= kThreads);
+    const int count = problem.groups.count, group = min(count - 1, static_cast<int>(threadIdx.x));
     if (count > kMaxOrderedGroups) return;
-    for (int g = threadIdx.x; g <= count; g += blockDim.x)
-      table.offsets[g] = problem.groups.Begin(g);
+    const int begin = problem.groups.Begin(group), end = problem.groups.End(group);
+    if (threadIdx.x == 0) table.offsets[0] = begin;
+    if (threadIdx.x < count) table.offsets[group + 1] = end;
     __syncthreads();
-    const auto length = [&](int g) { return table.offsets[g + 1] - table.offsets[g]; };
-    for (int g = threadIdx.x; g < count; g += blockDim.x) {
-      int place = 0;
+    const int others = Uniform(threadIdx.x) < count ? count : 0;  // Warps with no group skip this.
+    int place = 0;
 #pragma unroll 8
-      for (int other = 0; other < count; ++other) place += length(other) > length(g) - (other < g);
-      table.by_length[place] = g;
+    for (int other = 0; other < others; ++other) {
+      place += table.offsets[other + 1] - table.offsets[other] > end - begin - (other < group);
     }
+    if (threadIdx.x < count) table.by_length[place] = group;
     __syncthreads();
   }
 
   MOE_INLINE VarlenKScheduler(const Problem& problem, const Table& table)
       : problem_(problem), table_(table) {}
 
-  MOE_INLINE Work Next() {
-    const unsigned rank = ClusterRank(), cluster = blockIdx.x - rank;
-    const unsigned turn = wave_ % 2 ? gridDim.x - kClusterSize - cluster : cluster;
-    const unsigned index = wave_++ * gridDim.x + turn + rank;
+  MOE_INLINE int TicketsWithWork() const {
+    return problem_.groups.count * (TilesPerGroup(problem_) / kClusterSize);
+  }
+
+  MOE_INLINE Work WorkOf(unsigned ticket) const {
+    const unsigned index = ticket * kClusterSize + ClusterRank();
     const unsigned row_tiles = CeilDiv(problem_.left_width, kTileM);
     const unsigned tiles = TilesPerGroup(problem_), place = index / tiles, local = index % tiles;
     const Groups& groups = problem_.groups;
@@ -152,7 +159,6 @@ class VarlenKScheduler {
  private:
   const Problem& problem_;
   const Table& table_;
-  unsigned wave_ = 0;
 };
 
 }  // namespace paddle_moe::sm90
