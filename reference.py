@@ -46,6 +46,12 @@ def curve(name, h):
     if name in ("geglu", "gelu"):
         cdf = 0.5 * np.vectorize(math.erfc, otypes=[float])(-h / math.sqrt(2))
         return h * cdf, cdf + h * np.exp(-h * h / 2) / math.sqrt(2 * math.pi)
+    if name in ("geglu_tanh", "gelu_tanh"):
+        tanh = np.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3))
+        steepness = math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * h**2)
+        return h * (1 + tanh) / 2, (1 + tanh + h * (1 - tanh**2) * steepness) / 2
+    if name == "relu2":
+        return np.maximum(h, 0) ** 2, 2 * np.maximum(h, 0)
     return np.maximum(h, 0), 1.0 * (h > 0)
 
 

@@ -40,7 +40,7 @@ class MoE(WithAuxLoss, PlannedLayer):
         d_hidden: The width of an expert.
         num_experts: The number of experts, on all ranks together.
         top_k: How many experts each token gets.
-        activation: "swiglu", "geglu", "gelu", "relu", "silu" or "clamped_swiglu".
+        activation: As for `Experts`.
         bias: Whether the experts have biases.
         ep_group: The ranks that the experts are spread over; None keeps them all here.
         router: `RouterOptions`, or a Layer of your own that maps x to `(ids, scores)` or to

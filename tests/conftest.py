@@ -22,6 +22,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also test past 2**31 elements")
+    parser.addoption("--jobs", type=int, default=40, help="how many random jobs to run")
 
 
 def pytest_runtest_setup(item):

@@ -54,16 +54,27 @@ inline int64_t RowBytes(const Tensor& rows) {
   return rows.shape().back() * phi::SizeOf(rows.dtype());
 }
 
-// Where one call of an operator runs: the place of its first input. If that is pinned memory, as a
-// DataLoader yields, it runs with its weight, or else on the current GPU.
+// Pinned memory, as a DataLoader yields, is on no device. Nor is an empty tensor that `recompute`
+// has kept.
+inline bool IsOnDevice(const Tensor& tensor) {
+  return !tensor.is_gpu_pinned() && tensor.place().GetType() != phi::AllocationType::UNDEFINED;
+}
+
+inline paddle::Place PlaceFor(const Tensor& first, const Tensor* second) {
+  if (IsOnDevice(first)) return first.place();
+  if (second && IsOnDevice(*second)) return second->place();
+  if (first.is_gpu_pinned()) return paddle::DefaultGPUPlace();
+  return paddle::CPUPlace();
+}
+
+// Where one call of an operator runs: with its first input if that is on a device, else its second.
 class Device {
  public:
   Device(const char* name, const Tensor& first,
-         [[maybe_unused]] GemmBackend backend = GemmBackend::kAuto, const Tensor* weight = nullptr)
+         [[maybe_unused]] GemmBackend backend = GemmBackend::kAuto, const Tensor* second = nullptr)
       : name_(name) {
     Require(IsPresent(first), name, " holds no data");
-    place_ = first.place();
-    if (first.is_gpu_pinned()) place_ = weight ? weight->place() : paddle::DefaultGPUPlace();
+    place_ = PlaceFor(first, second);
     if (IsCpu()) return;
     Require(place_.GetType() == phi::AllocationType::GPU, name,
             " must be on a CPU or a CUDA GPU, got ", place_);

@@ -9,7 +9,7 @@ namespace {
 
 Tensor Alias(const Tensor& tensor) {
   if (tensor.numel() == 0) return Allocate(tensor.shape(), tensor.dtype(), paddle::CPUPlace());
-  return Tensor(std::make_shared<phi::DenseTensor>(Dense(tensor)));
+  return tensor;  // Paddle gives the output a header of its own, on the same memory.
 }
 
 Tensors Forward(const Call& call) { return {Alias(call.tensor("X"))}; }

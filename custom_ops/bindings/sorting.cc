@@ -40,7 +40,8 @@ Tensors Sort(const Call& call) {
 
 // Row i of the result is the sum of the rows x[index[i, :]], leaving out -1.
 Tensors SumRows(const Tensor& x, const Tensor& index) {
-  const Device device("ids", index);  // Not x, which may be empty and so on any device.
+  // Not x first, which may be empty and so on any device.
+  const Device device("ids", index, GemmBackend::kAuto, &x);
   const Tensor sums = device.Empty(WithWidth(index.shape(), x.shape().back()), x.dtype());
   device.SumRows(device.Input("x", x), Data<int32_t>(index), index.shape().back(), sums);
   return {sums};

@@ -9,10 +9,13 @@ Activation ActivationOf(const Call& call) {
   static const std::map<std::string, Activation> kActivations{
       {"swiglu", {Nonlinearity::kSilu, true}},
       {"geglu", {Nonlinearity::kGelu, true}},
+      {"geglu_tanh", {Nonlinearity::kTanhGelu, true}},
       {"clamped_swiglu", {Nonlinearity::kClampedSilu, true}},
       {"silu", {Nonlinearity::kSilu, false}},
       {"gelu", {Nonlinearity::kGelu, false}},
-      {"relu", {Nonlinearity::kRelu, false}}};
+      {"gelu_tanh", {Nonlinearity::kTanhGelu, false}},
+      {"relu", {Nonlinearity::kRelu, false}},
+      {"relu2", {Nonlinearity::kSquaredRelu, false}}};
   const auto& name = call.attribute<std::string>("activation");
   const auto found = kActivations.find(name);
   Require(found != kActivations.end(), "unknown activation '", name, "'");

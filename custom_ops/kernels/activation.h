@@ -8,7 +8,7 @@
 
 namespace paddle_moe {
 
-enum class Nonlinearity { kSilu, kGelu, kRelu, kClampedSilu };
+enum class Nonlinearity { kSilu, kGelu, kRelu, kClampedSilu, kTanhGelu, kSquaredRelu };
 
 struct Activation {
   Nonlinearity nonlinearity;
@@ -105,11 +105,31 @@ struct CoarseGelu : PlainUp {
   }
 };
 
+// GELU's tanh form, written as a sigmoid.
+struct TanhGelu : PlainUp {
+  template <typename Real>
+  MOE_HOST_DEVICE ValueAndSlope<Real> operator()(Real x) const {
+    constexpr Real kFirst = 1.5957691216057308, kThird = 0.044715 * 1.5957691216057308;
+    const Real square = std::fmin(x * x, Real{100});  // The sigmoid is flat there; avoids 0 * inf.
+    const Real sigmoid = Reciprocal(1 + Exp(-x * (kFirst + kThird * square)));
+    const Real value = x * sigmoid;
+    return {value, sigmoid + value * (1 - sigmoid) * (kFirst + 3 * kThird * square)};
+  }
+};
+
 struct Relu : PlainUp {
   template <typename Real>
   MOE_HOST_DEVICE ValueAndSlope<Real> operator()(Real x) const {
     const Real slope = x > 0;
     return {x * slope, slope};  // A product, unlike max, lets NaN and -inf through.
+  }
+};
+
+struct SquaredRelu : PlainUp {
+  template <typename Real>
+  MOE_HOST_DEVICE ValueAndSlope<Real> operator()(Real x) const {
+    const Real positive = Relu{}(x).value;
+    return {positive * positive, 2 * positive};
   }
 };
 
@@ -143,6 +163,8 @@ MOE_HOST_DEVICE void WithNonlinearity(Nonlinearity nonlinearity, Body body) {
       return body(std::conditional_t<sizeof(Element) == 2, CoarseGelu, Gelu>{});
     case Nonlinearity::kRelu: return body(Relu{});
     case Nonlinearity::kClampedSilu: return body(ClampedSilu{});
+    case Nonlinearity::kTanhGelu: return body(TanhGelu{});
+    case Nonlinearity::kSquaredRelu: return body(SquaredRelu{});
   }
 }
 

@@ -23,9 +23,9 @@ def place_experts(num_experts: int, ep_group: Group | None) -> Placement:
     require_usable(paddle.get_device())
     num_experts = require_count("num_experts", num_experts, native.max_experts)
     ranks = ranks_of("ep_group", ep_group)
-    if num_experts % ranks.size:
+    if num_experts < ranks.size:
         raise ValueError(
-            f"num_experts = {num_experts} cannot be spread evenly over {ranks.size} ranks"
+            f"num_experts = {num_experts} leaves some of ep_group's {ranks.size} ranks without one"
         )
     return Placement.in_order(num_experts, ranks)
 

@@ -14,7 +14,8 @@ from ..ops.weights import Weights
 from .bank import ExpertBank, place_experts
 from .initializer import ExpertUniform
 
-_UP_PARTS = {"swiglu": 2, "geglu": 2, "gelu": 1, "relu": 1, "silu": 1, "clamped_swiglu": 2}
+_GATED = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
+_PLAIN = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 
 
 class Experts(ExpertBank):
@@ -24,7 +25,8 @@ class Experts(ExpertBank):
         d_model: The width of a token.
         d_hidden: The width of an expert.
         num_experts: The number of experts, on all ranks together.
-        activation: "swiglu", "geglu", "gelu", "relu", "silu" or "clamped_swiglu".
+        activation: Gated: "swiglu", "geglu", "geglu_tanh" or "clamped_swiglu". Plain: "silu",
+            "gelu", "gelu_tanh", "relu" or "relu2", the squared ReLU.
         bias: Whether both products have a bias.
         ep_group: The ranks that the experts are spread over; None keeps them all here.
         gemm: "portable" skips the Hopper kernels.
@@ -53,11 +55,11 @@ class Experts(ExpertBank):
         is_fused = type(self).compute is Experts.compute
         super().__init__(place_experts(num_experts, ep_group), d_hidden if is_fused else None)
         self.d_model, self.d_hidden = d_model, d_hidden
-        self.activation = require_choice("activation", activation, _UP_PARTS)
+        self.activation = require_choice("activation", activation, _GATED + _PLAIN)
         self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
         require_flag("bias", bias)
 
-        d_up = _UP_PARTS[activation] * d_hidden
+        d_up = 2 * d_hidden if activation in _GATED else d_hidden
         if (count := len(self.local_experts)) * (widest := max(d_model, d_up)) >= 2**31:
             raise ValueError(
                 f"a rank's experts * the widest layer must be below 2**31, got {count} * {widest}"

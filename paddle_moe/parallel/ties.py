@@ -77,11 +77,11 @@ def holders_of_ties(
                 f"all of rank {rank}'s experts share the weight {name}, and it cannot be told "
                 "whether other ranks' share it too: make it an attribute of the model as well"
             )
-        elif spans_experts and Evidence.OLDER_IN_ONE in evidence:
+        elif Evidence.OLDER in evidence or (spans_experts and Evidence.OLDER_IN_ONE in evidence):
             warnings.warn(
-                f"experts on several ranks hold a weight {name} that make_expert did not build. "
-                "They are trained as different weights; to tie them, make it an attribute of the "
-                "model as well",
+                f"rank {rank}'s experts hold a weight {name} that make_expert did not build. It is "
+                "trained apart from the other ranks' experts; to tie it to theirs, make it an "
+                "attribute of the model as well",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -223,14 +223,14 @@ def test_weight_gradients_go_straight_into_main_grad(backend, frozen):
         assert_close(one_pass, expected[name], backend.tolerance, name)
 
 
-def test_the_group_must_divide_the_experts():
+def test_groups_that_do_not_fit():
     on_ranks(2, with_bad_groups, shim=True)
 
 
 def with_bad_groups():
     group = dist.init_parallel_env()
-    with pytest.raises(ValueError, match="num_experts = 5 cannot be spread evenly over 2 ranks"):
-        MoE(8, 8, 5, 2, ep_group=group)
+    with pytest.raises(ValueError, match="num_experts = 1 leaves some of ep_group.s 2 ranks"):
+        MoE(8, 8, 1, 1, ep_group=group)
     others = [dist.new_group([rank]) for rank in (1, 0)][group.rank]
     with pytest.raises(ValueError, match="ep_group holds ranks"):
         MoE(8, 8, 4, 2, ep_group=others)

@@ -2,10 +2,9 @@
 
 import dataclasses
 
-import numpy as np
 import pytest
 from paddle.distributed import fleet
-from support.training import Plan, assert_trains_alike, run, start_of, train_alone, train_rank
+from support.training import Plan, assert_trains_alike, run, train_alone, train_rank
 
 BIASED = (("scoring", "sigmoid"), ("selection_bias", True), ("bias_update_rate", 0.01))
 RICH = (*BIASED, ("balance_over", "sequence"), ("z_loss", 0.01), ("bias", True))
@@ -16,6 +15,7 @@ PLANS = {
     "no wrapper, replicas": Plan(dp=4, ep=2, wrapper="none", recompute="reentrant"),
     "DataParallel": Plan(dp=2, wrapper="DataParallel"),
     "dp": Plan(dp=4),
+    "uneven experts": Plan(dp=3, wrapper="none"),
     "dp, replicas": Plan(dp=4, ep=2),
     "dp, experts not spread": Plan(dp=2, ep=1),
     "recompute": Plan(dp=2, recompute="hooks", router=BIASED),
@@ -41,7 +41,7 @@ PLANS = {
 
 
 @pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
-def test_losses_and_weights_match_one_process(plan, device):
+def test_losses_and_updates_match_one_process(plan, device):
     if plan.ep_degree > 1 and "ep_degree" not in fleet.DistributedStrategy().hybrid_configs:
         pytest.skip("this Paddle has no ep_degree")
     plan = dataclasses.replace(plan, device=device)
@@ -49,16 +49,15 @@ def test_losses_and_weights_match_one_process(plan, device):
     assert_trains_alike(run(train_rank, plan), expected)
 
 
-def test_the_comparison_sees_every_weight_move():
-    """By far more than the tolerance, so that a gradient scaled wrongly could not pass."""
-    for name, values, _ in train_alone(Plan(dp=2))["parts"]:
-        moved = np.linalg.norm(values - start_of(name, values.shape)) / np.linalg.norm(values)
-        assert moved > 100 * 1e-5, name
+def test_expert_gradients_that_are_off_by_a_thousandth_fail():
+    plan = Plan(dp=2, wrapper="none", expert_error=1.001)
+    with pytest.raises(AssertionError, match="the update of"):
+        assert_trains_alike(run(train_rank, plan), train_alone(plan))
 
 
 def test_sixteen_ranks_with_adam():
     plan = Plan(dp=4, mp=2, blocks=6, optimizer="Adam", **PIPELINE)
-    assert_trains_alike(run(train_rank, plan), train_alone(plan), compares_weights=False)
+    assert_trains_alike(run(train_rank, plan), train_alone(plan), update_tolerance=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -78,4 +77,9 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(plan, device):
 def test_sixteen_bits(dtype, tolerance):
     """Against float32. Rounding changes a few tokens' experts, which the tolerance allows for."""
     plan = Plan(sharding=2, length=65, autocast=dtype, scaler=dtype == "float16", device="gpu")
-    assert_trains_alike(run(train_rank, plan), train_alone(plan), tolerance)
+    expected = train_alone(plan)
+    assert_trains_alike(run(train_rank, plan), expected, tolerance, update_tolerance=0.1)
+    for error in (0.3, 1.5):
+        spoilt = run(train_rank, dataclasses.replace(plan, expert_error=error))
+        with pytest.raises(AssertionError, match="the update of"):
+            assert_trains_alike(spoilt, expected, tolerance, update_tolerance=0.1)

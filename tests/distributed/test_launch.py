@@ -14,30 +14,40 @@ import pytest
 from support import DEMO_TEXT
 from support.ranks import free_port
 
-pytestmark = pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="it would want four GPUs")
-
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
-ON_CPU = {
+NUM_GPUS = paddle.device.cuda.device_count()
+ON_LOOPBACK = {
     "POD_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
     "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
 }
+# NCCL lets ranks share a card only if they claim different hosts.
+OWN_HOST = "import os\nos.environ['NCCL_HOSTID'] = os.environ['PADDLE_TRAINER_ID']\n"
+
+
+def cards_for(ranks):
+    """The launcher's arguments that deal the visible GPUs out to these ranks."""
+    labels = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(NUM_GPUS)))).split(",")
+    return ["--devices", ",".join(labels[rank % NUM_GPUS] for rank in ranks)] if NUM_GPUS else []
 
 
 @contextlib.contextmanager
 def launched(folder, script, *arguments, nodes=1, ranks=4):
     """Yield each node's launcher. Whatever is left of them afterwards is ended."""
-    (folder / "script.py").write_text(script)
+    (folder / "script.py").write_text(OWN_HOST * (0 < NUM_GPUS < ranks) + script)
     master, launchers = f"127.0.0.1:{free_port()}", []
     try:
         for node in range(nodes):
             command = [sys.executable, "-m", "paddle.distributed.launch", "--master", master]
             command += ["--nnodes", str(nodes), "--rank", str(node), "--log_dir", f"node{node}"]
+            command += cards_for(range(node * ranks // nodes, (node + 1) * ranks // nodes))
             command += ["--nproc_per_node", str(ranks // nodes), "script.py", *arguments]
-            how = {"cwd": folder, "env": os.environ | ON_CPU, "start_new_session": True}
+            how = {"cwd": folder, "env": os.environ | ON_LOOPBACK, "start_new_session": True}
             launchers.append(subprocess.Popen(command, **how))
         yield launchers
     finally:

@@ -12,7 +12,7 @@ import reference
 from paddle_moe import MoE, set_aux_loss_scale
 from paddle_moe.ops.operator import Operator
 
-ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "silu"]
+ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "silu", "geglu_tanh", "gelu_tanh", "relu2"]
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -44,6 +44,7 @@ class Plan:
     autocast: str = ""  # The type of the MoE layers' products.
     scaler: bool = False
     overflow_at: int | None = None
+    expert_error: float = 1.0  # A factor that spoils the experts' gradients.
     steps: range = range(5)
     load: str | None = None
     save: str | None = None
@@ -267,6 +268,9 @@ def train_rank(plan):
         hybrid.get_expert_parallel_group() if own_topology else parallel.expert_group(plan.ep)
     )
     model = bare = start_model(plan, ep_group)
+    for parameter in bare.parameters() if plan.expert_error != 1 else ():
+        if getattr(parameter, "no_sync", False):
+            parameter.register_hook(lambda grad: grad * plan.expert_error)
     optimizer, rate = new_optimizer(plan, model)
     scaler = new_scaler() if plan.scaler else None
     if plan.main_grad:
@@ -328,11 +332,13 @@ def run(function, plan, *args):
     return on_ranks(size, function, plan, *args, device=plan.device, shim=shim)
 
 
-def assert_trains_alike(outcomes, expected, tolerance=1e-5, compares_weights=True):
-    weights = {name: values for name, values, _ in expected["parts"]}
+def assert_trains_alike(outcomes, expected, tolerance=1e-5, update_tolerance=1e-4):
+    """Compare the losses, and how far each weight moved: the weights themselves hide an error."""
+    updates = {name: values - start_of(name, values.shape) for name, values, _ in expected["parts"]}
     for got in outcomes:
+        for name, values, index in got["parts"]:
+            moved = values - start_of(name, updates[name].shape)[index]
+            assert_close(moved, updates[name][index], update_tolerance, f"the update of {name}")
         losses = np.array(expected["losses"])[-len(got["losses"]) :, got["data_rank"]]
         np.testing.assert_allclose(got["losses"], losses, rtol=tolerance)
-        for name, values, index in got["parts"] if compares_weights else []:
-            assert_close(values, weights[name][index], tolerance, name)
-    assert {name for got in outcomes for name, _, _ in got["parts"]} == weights.keys()
+    assert {name for got in outcomes for name, _, _ in got["parts"]} == updates.keys()
