@@ -10,10 +10,10 @@ from pathlib import Path
 
 import paddle
 
-from . import exchange, layers, loop, options, routing, variants
+from . import crowding, exchange, layers, loop, options, routing, variants
 from .shapes import SHAPES, STANDING
 
-SECTIONS = ("layers", "loop", "variants", "options", "routing")
+SECTIONS = ("layers", "crowding", "loop", "variants", "options", "routing")
 PEERS = ("dense", "grouped", "sonic")
 
 
@@ -51,6 +51,8 @@ def main() -> None:
 
     if "layers" in arguments.sections:
         layers.report(arguments.shapes, arguments.peers, arguments.chart)
+    if "crowding" in arguments.sections:
+        crowding.report(arguments.shapes)
     if "loop" in arguments.sections:
         loop.report(
             with_peers=on_gpu and bool(arguments.peers), with_whole_loop=not arguments.products_only

@@ -33,11 +33,6 @@ def hybrid_configs() -> Any:
     return fleet.fleet._user_defined_strategy.hybrid_configs
 
 
-def context_parallel_degree(hybrid: Any) -> int:
-    """Return the number of ranks that share a sequence, by either of fleet's two ways."""
-    return max(hybrid.get_sep_parallel_world_size(), getattr(hybrid, "_cp_degree", 1))
-
-
 def is_handed_to_fleet() -> bool:
     """Say whether gradients recorded now would go to fleet, or to a wrapper like DataParallel."""
     if not paddle.in_dynamic_mode():
@@ -65,7 +60,8 @@ def pipeline_loss_divisor(model: nn.Layer) -> int:
     for wrapper in model_wrappers(model)[:-1]:
         if hasattr(wrapper, "train_batch"):
             # With this set, it divides the gradients afterwards.
-            return 1 if getattr(wrapper, "_delay_scale_loss", False) else wrapper.accumulate_steps
+            delays = hybrid_configs()["pp_configs"].delay_scale_loss
+            return 1 if delays else wrapper.accumulate_steps
     return 1
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
@@ -31,19 +30,23 @@ def initialize(parameter: Tensor, block: Any, values: Callable[[], Tensor]) -> T
         return paddle.assign(values(), parameter).op
 
 
-def start_lazily_within(
-    parameter: Tensor, context: Callable[[], AbstractContextManager[Any]]
-) -> None:
-    """If the parameter was made under `LazyGuard`, run its initializer within a context."""
+def seed_lazy_start(parameter: Tensor, seed: int) -> None:
+    """If the parameter was made under `LazyGuard`, give its initializer random numbers apart."""
     if not isinstance(parameter, Tensor) or has_values(parameter):
         return
     start = parameter._init_func
 
-    def start_within(*args: Any) -> Any:
-        with context():
+    def start_seeded(*args: Any) -> Any:
+        host = core.default_cpu_generator()  # 2.6's `set_rng_state` fails when given a device.
+        of_host, of_gpus = host.get_state(), paddle.get_cuda_rng_state()
+        paddle.seed(seed)
+        try:
             return start(*args)
+        finally:
+            host.set_state(of_host)
+            paddle.set_cuda_rng_state(of_gpus)
 
-    parameter._init_func = start_within
+    parameter._init_func = start_seeded
 
 
 def revise_start(startup: Any, name: str, revise: Callable[[Tensor], Tensor]) -> None:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from .._paddle.initializers import draw_seed, initialize, start_lazily_within
+from .._paddle.initializers import draw_seed, initialize, seed_lazy_start
 from .._paddle.tensors import dtype_name
 from ..ops.operator import Operator
 
@@ -56,17 +54,6 @@ def built_in_turn(make_expert: Callable[[int], Any], expert_ids: Iterable[int]) 
         for index, parameter in enumerate(
             expert.parameters() if isinstance(expert, nn.Layer) else []
         ):
-            start_lazily_within(parameter, functools.partial(_seeded, own_seed + (index << 32)))
+            seed_lazy_start(parameter, own_seed + (index << 32))
     paddle.seed(seed)
     return experts
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
-    paddle.seed(seed)
-    try:
-        yield
-    finally:
-        for device, state in states.items():
-            paddle.set_rng_state(state, device)

@@ -23,7 +23,7 @@ class Operator:
 
     def __init__(self, name: str) -> None:
         description = _DESCRIPTIONS[name]
-        self._name = f"paddle_moe_{name}"
+        self._op_type = f"paddle_moe_{name}"
         self._inputs, self._attributes, self._outputs, self._differentiated = (
             [re.split("[@:]", declared)[0] for declared in description[part]]
             for part in ("inputs", "attributes", "outputs", "differentiated")
@@ -34,12 +34,12 @@ class Operator:
         inputs = [arguments.pop(name, None) for name in self._inputs]
         attributes = [arguments.pop(name) for name in self._attributes]
         if arguments:
-            raise TypeError(f"{self._name} takes no {', '.join(arguments)}")
+            raise TypeError(f"{self._op_type} takes no {', '.join(arguments)}")
         if paddle.in_dynamic_mode():
-            outputs = run_custom_op(self._name, *self._as_recorded(inputs), *attributes)
+            outputs = run_custom_op(self._op_type, *self._as_recorded(inputs), *attributes)
         else:
             native.take_inference_error()  # One may be left from a program that failed to run.
-            outputs = append_op(self._name, inputs, attributes)
+            outputs = append_op(self._op_type, inputs, attributes)
             if error := native.take_inference_error():
                 raise ValueError(error)
         return dict(zip(self._outputs, outputs, strict=False))

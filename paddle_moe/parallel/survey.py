@@ -19,7 +19,7 @@ class Survey:
     """Finds the parameters that any rank has a gradient for. One process would skip the others."""
 
     def __init__(self, plan: Plan, parameters: list[Tensor]) -> None:
-        self._plan, self._parameters = plan, parameters
+        self._plan, self._candidates = plan, parameters
         self._probe = _Probe([p for p in parameters if plan[p].is_expert])
 
     def take(self) -> list[Tensor]:
@@ -27,7 +27,7 @@ class Survey:
         plan, world = self._plan, self._plan.topology.world
         for ranks in plan.ep_groups:  # A peer may be in a backward pass that this rank left out.
             shake_hands("the optimizer's step", ranks.id)
-        trained = [parameter for parameter in self._parameters if not parameter.stop_gradient]
+        trained = [parameter for parameter in self._candidates if not parameter.stop_gradient]
         own = np.zeros(2 * len(plan.num_copies) + 2 * world.size)
         trains, has_gradient, measured, factors = _parts(own, plan)
         for parameter in trained:

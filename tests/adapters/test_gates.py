@@ -1,5 +1,6 @@
 """FastMoE's and Paddle's gates."""
 
+import functools
 import math
 
 import numpy as np
@@ -7,11 +8,12 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from paddle.distributed.fleet.utils import recompute
 from support import to_float64, to_tensor
 from support.ranks import on_ranks
 
 from paddle_moe import incubate
-from paddle_moe.fmoe import gates
+from paddle_moe.fmoe import FMoETransformerMLP, gates
 
 LOGITS = np.log([0.4, 0.3, 0.2, 0.1])
 
@@ -168,3 +170,21 @@ def test_the_zero_gate(device):
 def test_bad_arguments(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def gate_gradient(run):
+    paddle.seed(0)
+    layer = FMoETransformerMLP(4, 8, 8, gate=gates.SwitchGate, top_k=1)
+    layer.gate.switch_eps = 0
+    run(layer, to_tensor(np.random.default_rng(0).normal(size=(9, 8)), "float32", True))
+    layer.gate.get_loss().backward()
+    return layer.gate.gate.weight.grad.tolist()
+
+
+def test_a_gates_loss_under_recompute(device):
+    def recomputed(reentrant):
+        return functools.partial(recompute, use_reentrant=reentrant, preserve_rng_state=False)
+
+    assert gate_gradient(recomputed(False)) == gate_gradient(lambda layer, x: layer(x))
+    with pytest.raises(Exception, match="pass use_reentrant=False"):
+        gate_gradient(recomputed(True))

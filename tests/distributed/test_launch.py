@@ -104,3 +104,12 @@ def test_the_documented_scripts(tmp_path, index):
     script = re.findall(r"```python\n(.*?)```", page, re.S)[index]
     with launched(tmp_path, script, ranks=2) as (launcher,):
         assert launcher.wait(TIMEOUT) == 0
+
+
+def test_the_fleet_example(tmp_path):
+    script = (ROOT / "examples/with_fleet.py").read_text("utf-8")
+    with launched(tmp_path, script, ranks=2) as (launcher,):
+        assert launcher.wait(TIMEOUT) == 0
+    first, *_, last = map(float, re.findall(r"step \d+: loss (\S+)", log_of(tmp_path)))
+    assert last < first / 4
+    assert (tmp_path / "checkpoint/checkpoint.json").exists()

@@ -126,7 +126,7 @@ def test_padding_reaches_no_gradient(device, arguments, filling):
     real = np.arange(11) % 3 != 1
 
     def gradients(rows, y_grad, mask):
-        moe.clear_gradients(False)
+        moe.clear_gradients()
         y = moe(x := to_tensor(rows, "float32", True), mask=mask)
         paddle.autograd.backward([y], [to_tensor(y_grad, "float32")])
         return [to_float64(t) for t in (y, x.grad, *(p.grad for p in moe.parameters()))]

@@ -4,8 +4,10 @@ import contextlib
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 import pytest
 from support import static_program, to_tensor
+from support.ranks import on_ranks
 
 from paddle_moe import MoE, RouterOptions, ops, set_aux_loss_scale
 
@@ -126,3 +128,14 @@ def test_auto_cast_reaches_the_operators(monkeypatch):
     monkeypatch.setattr(tracer, "_amp_level", paddle.base.core.AmpLevel.O1)
     with pytest.raises(ValueError, match="on CPU, got bfloat16"):
         moe(x)
+
+
+def with_an_auto_parallel_tensor():
+    dist.init_parallel_env()
+    x = dist.shard_tensor(paddle.ones([4, 8]), dist.ProcessMesh([0, 1]), [dist.Replicate()])
+    with pytest.raises(TypeError, match="does not support auto-parallel tensors"):
+        MoE(8, 4, 4, 2)(x)
+
+
+def test_an_auto_parallel_tensor(device):
+    on_ranks(2, with_an_auto_parallel_tensor, device=device)

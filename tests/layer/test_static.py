@@ -115,3 +115,18 @@ def test_saved_model_runs_in_jit_load_and_inference(plain_backend, tmp_path, bia
         predictor.run()
         y = predictor.get_output_handle(*predictor.get_output_names()).copy_to_cpu()
         assert_close(y, expected[:tokens], 1e-5)
+
+
+@pytest.mark.skipif(paddle.__version__.startswith("2."), reason="it has no symbolic shapes")
+def test_cinns_shape_pass_knows_our_operators(capfd):
+    passes = paddle.pir.PassManager()
+    with static_program("cpu"):
+        moe = MoE(16, 24, 4, 2, router=RouterOptions(balance_loss=0.01, capacity_factor=1.0))
+        moe(paddle.static.data("x", [None, 16]))
+        program = paddle.static.default_main_program()
+        paddle.base.libpaddle.pir.infer_symbolic_shape_pass(passes, program)
+        passes.run(program)
+    ours = [op for op in program.global_block().ops if "paddle_moe" in op.name()]
+    assert ours
+    assert all("sym_shape_str" in op.attrs() for op in ours)
+    assert "paddle_moe" not in capfd.readouterr().err

@@ -7,7 +7,9 @@ import reference
 
 
 @pytest.mark.parametrize("renormalize", [True, False])
-@pytest.mark.parametrize("activation", ["swiglu", "geglu", "gelu", "relu", "silu", "gelu_tanh", "relu2"])
+@pytest.mark.parametrize(
+    "activation", ["swiglu", "geglu", "gelu", "relu", "silu", "gelu_tanh", "relu2"]
+)
 def test_gradients_match_finite_differences(activation, renormalize):
     rng = np.random.default_rng(0)
     d_up = 10 if "glu" in activation else 5

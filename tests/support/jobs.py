@@ -47,7 +47,9 @@ class Job(NamedTuple):
     def is_frozen(self, name):
         recomputes = any(how for _, how in self.calls)  # That needs an input with a gradient.
         always_trains = name == "last" or (name == "first" and recomputes)
-        return not always_trains and random.Random(f"{self.seed} {name}").random() < self.frozen_share
+        return (
+            not always_trains and random.Random(f"{self.seed} {name}").random() < self.frozen_share
+        )
 
     def values(self, name, shape):
         rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
@@ -202,7 +204,9 @@ class Plain:
         return [lambda x, e=e: functional.silu(x @ up[e]) @ down[e] for e in range(count)]
 
     def chain(self, path, number, tied):
-        own = [self.weight(f"{path}.{number}.own.{i}", [WIDTH, WIDTH]) for i in range(1 + number % 3)]
+        own = [
+            self.weight(f"{path}.{number}.own.{i}", [WIDTH, WIDTH]) for i in range(1 + number % 3)
+        ]
         return lambda x: through(x, [self.weights["first"]] * tied + own)
 
     def call(self, index, _, x, mask):

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..._paddle.fleet import context_parallel_degree, hybrid_configs, hybrid_group
+from ..._paddle.fleet import hybrid_configs, hybrid_group
 from ..._paddle.optimizers import clips_of
 
 _FLEET_SWITCHES = {
@@ -32,11 +32,11 @@ def _unsupported(model: nn.Layer, optimizer: Any) -> Iterator[str]:
     hybrid = hybrid_group()
     if hybrid is None:
         return
-    if context_parallel_degree(hybrid) > 1:
+    configs = hybrid_configs()
+    if max(hybrid.get_sep_parallel_world_size(), configs.get("cp_degree", 1)) > 1:
         yield "sep_degree or cp_degree above 1"
     if int(os.environ.get("FLAGS_shard_norm_align_dp", "0")):  # noqa: SIM112
         yield "FLAGS_shard_norm_align_dp"
-    configs = hybrid_configs()
     for section, switches in _FLEET_SWITCHES.items():
         for switch in switches:
             if getattr(configs[section], switch, False):

@@ -1,0 +1,29 @@
+"""Exports an MoE layer into the current folder, and runs it with Paddle Inference.
+
+python examples/static_inference.py
+"""
+
+from pathlib import Path
+
+import numpy as np
+import paddle
+from paddle import inference
+
+from paddle_moe import MoE  # A process that only loads the model needs this import too.
+
+moe = MoE(32, 64, num_experts=8, top_k=2)
+moe.eval()
+paddle.jit.save(moe, "exported/moe", input_spec=[paddle.static.InputSpec([None, 32], name="x")])
+
+# Paddle 3 writes the program as JSON.
+(program,) = (path for path in Path("exported").iterdir() if path.suffix in (".json", ".pdmodel"))
+config = inference.Config(str(program), "exported/moe.pdiparams")
+if paddle.get_device() != "cpu":
+    config.enable_use_gpu(64, 0)
+predictor = inference.create_predictor(config)
+
+x = np.random.default_rng(0).standard_normal((5, 32), "float32")
+predictor.get_input_handle("x").copy_from_cpu(x)
+predictor.run()
+y = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+print("largest difference from dygraph:", np.abs(y - moe(paddle.to_tensor(x)).numpy()).max())
