@@ -32,12 +32,12 @@ class BuildLibrary(build_ext):
         # A bare stand-in for the package, whose own import needs Paddle and the library.
         sys.modules["paddle_moe"] = ModuleType("paddle_moe")
         sys.modules["paddle_moe"].__path__ = [str(PACKAGE)]
-        from paddle_moe.build.cache import library_for
-        from paddle_moe.build.target import PREBUILT, Paddle, target_for, visible_cards
+        from paddle_moe.build.ahead import library_to_ship
+        from paddle_moe.build.target import PREBUILT, Paddle
 
         if (paddle := find_paddle()) is None:
             return
-        library = library_for(target_for(Paddle.at(paddle), visible_cards()))
+        library = library_to_ship(Paddle.at(paddle))
         folder = PREBUILT if self.inplace else Path(self.build_lib, PACKAGE.name, PREBUILT.name)
         if library.parent != folder:
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,6 @@
 """Sees that this Python has a Paddle that suits the machine, or says exactly what to install."""
 
 import importlib.util
-import os
 import runpy
 import subprocess
 import sys
@@ -14,8 +13,7 @@ GPU_CHECK = "import paddle; paddle.set_device('gpu'); assert (paddle.ones([2]) +
 
 def main() -> None:
     """Install Paddle's CPU build where there is no GPU; otherwise check the installed one."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    cards = () if hidden else runpy.run_path(str(BUILD / "target.py"))["visible_cards"]()
+    cards = runpy.run_path(str(BUILD / "target.py"))["visible_cards"]()
     if not cards:
         if importlib.util.find_spec("paddle") is None:
             command = [sys.executable, "-m", "pip", "install", "--quiet", "paddlepaddle"]

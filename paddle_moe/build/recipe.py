@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
-import shutil
-import subprocess
 import sysconfig
+from collections.abc import Sequence
 
 import pybind11
 from ninja import ninja_syntax
 
-from .target import SOURCES, BuildError, Target
+from .target import SOURCES, Target
+from .toolkit import Toolkit, find_program
 
 LIBRARY = "library.so"
 HOPPER = 90
@@ -22,9 +21,11 @@ _COMMON_FLAGS = ["-std=c++17", "-DNDEBUG", f"-I{SOURCES}"]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall"]
 
 
-def write_recipe(target: Target, ninja: ninja_syntax.Writer) -> None:
-    """Describe how to build `LIBRARY` for `target`."""
-    cxx = _find_program(os.environ.get("CXX", "c++"), "a C++17 compiler, such as g++, or set CXX")
+def write_recipe(
+    target: Target, ninja: ninja_syntax.Writer, last_flags: Sequence[str] = ()
+) -> None:
+    """Describe how to build `LIBRARY` for `target`. `last_flags` are for the host's sources."""
+    cxx = find_program(os.environ.get("CXX", "c++"), "a C++17 compiler, such as g++, or set CXX")
     objects: list[str] = []
 
     def compile_all(rule: str, pattern: str, command: list[str]) -> None:
@@ -44,20 +45,21 @@ def write_recipe(target: Target, ninja: ninja_syntax.Writer) -> None:
     # No run path, so that the library can move to another machine: Paddle is loaded before it.
     link = [f"-L{target.paddle.root}/base", "-l:libpaddle.so", "-ldl"]
     if target.archs:
-        nvcc = _find_nvcc()
-        host += ["-DPADDLE_MOE_WITH_CUDA", *_toolkit_flags(nvcc, "INCLUDES")]
-        link += [*_toolkit_flags(nvcc, "LIBRARIES"), "-lcudart_static", "-lrt", "-lpthread"]
+        toolkit = Toolkit.find()
+        host += ["-DPADDLE_MOE_WITH_CUDA", *toolkit.flags("INCLUDES")]
+        link += [*toolkit.flags("LIBRARIES"), "-lcudart_static", "-lrt", "-lpthread"]
 
-        cuda = [nvcc, *_COMMON_FLAGS, "-O3", "-ccbin", cxx, "-Xcompiler", ",".join(_HOST_FLAGS)]
-        if HOPPER in target.archs and _release(nvcc) >= HOPPER_TOOLKIT:
+        cuda = [toolkit.nvcc, *_COMMON_FLAGS, "-O3", "-ccbin", cxx]
+        cuda += ["-Xcompiler", ",".join(_HOST_FLAGS)]
+        if HOPPER in target.archs and toolkit.release >= HOPPER_TOOLKIT:
             cuda.append("-DPADDLE_MOE_WITH_SM90")
             compile_all("sm90", "kernels/sm90/*.cu", [*cuda, _gencode("90a")])
         for folder in ("portable", "cuda"):
             compile_all(folder, f"kernels/{folder}/*.cu", [*cuda, *map(_gencode, target.archs)])
-    with_paddle = [*host, "-O2", *_binding_flags(target)]
+    with_paddle = [*host, "-O2", *_binding_flags(target), *last_flags]
     compile_all("binding", "bindings/**/*.cc" if target.archs else "bindings/*.cc", with_paddle)
     compile_all("comm", "comm/*.cc", with_paddle)
-    compile_all("cpu", "kernels/cpu/*.cc", [*host, "-O3", "-fno-math-errno"])
+    compile_all("cpu", "kernels/cpu/*.cc", [*host, "-O3", "-fno-math-errno", *last_flags])
     ninja.rule("link", f"{_shell([cxx])} -shared $in {_shell(link)} -o $out", description="$out")
     ninja.build([LIBRARY], "link", objects)
 
@@ -76,33 +78,6 @@ def _binding_flags(target: Target) -> list[str]:
 def _gencode(arch: int | str) -> str:
     # No PTX: a kernel compiled for an older card lacks the waits that newer ones launch it with.
     return f"-gencode=arch=compute_{arch},code=sm_{arch}"
-
-
-def _toolkit_flags(nvcc: str, variable: str) -> list[str]:
-    # nvcc knows where its toolkit is; its own path may be that of a wrapper.
-    plan = subprocess.getoutput(shlex.join([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]))
-    return shlex.split(" ".join(re.findall(rf"^#\$ \w*{variable}=(.*)", plan, re.M)))
-
-
-def _release(nvcc: str) -> tuple[int, ...]:
-    report = subprocess.getoutput(shlex.join([nvcc, "--version"]))
-    found = re.search(r"release (\d+)\.(\d+)", report)
-    if found is None:
-        raise BuildError(f"{nvcc} --version names no release: {report}")
-    return tuple(map(int, found.groups()))
-
-
-def _find_nvcc() -> str:
-    home = os.environ.get("CUDA_HOME")
-    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    return _find_program(nvcc, "the CUDA toolkit (12 or later), or set CUDA_HOME")
-
-
-def _find_program(name: str, remedy: str) -> str:
-    path = shutil.which(name)
-    if path is None:
-        raise BuildError(f"paddle_moe cannot build its operators without {name}: install {remedy}")
-    return path
 
 
 def _shell(words: list[str]) -> str:

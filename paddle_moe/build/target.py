@@ -10,6 +10,7 @@ import subprocess
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # An installed package holds its sources; in a checkout they lie beside it.
@@ -17,11 +18,24 @@ SOURCES = next(p for p in (_PACKAGE / "custom_ops", _PACKAGE.parent / "custom_op
 PREBUILT = _PACKAGE / "lib"
 
 OLDEST_ARCH = 75
-DEFAULT_ARCHS = (80, 90)
 
 
 class BuildError(ImportError):
     """The operator library cannot be built; the message says why."""
+
+
+class Release(NamedTuple):
+    """A release of CUDA."""
+
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+    def runs_on(self, driver: Release) -> bool:
+        """Say whether this toolkit's code does. Without PTX, only the major release counts."""
+        return self.major <= driver.major
 
 
 @dataclass(frozen=True)
@@ -48,48 +62,39 @@ class Paddle:
 
 @dataclass(frozen=True)
 class Target:
-    """One build of the library. Without `archs` it has no CUDA kernels."""
+    """One build of the library. Without `archs` it has no CUDA kernels, and no `toolkit`."""
 
     paddle: Paddle
     archs: tuple[int, ...] = ()
+    toolkit: Release | None = None
 
     @property
     def platform(self) -> str:
         """All that a library must match exactly, or it may crash the process."""
         paddle = self.paddle
-        device = f"cuda{paddle.cuda}" if self.archs else "cpu"
+        device = f"cuda{paddle.cuda}" if paddle.cuda else "cpu"
         python = sysconfig.get_config_var("SOABI")
         return f"paddle{paddle.version}-{paddle.commit[:8]}-{device}-{python}"
 
     @property
     def name(self) -> str:
-        """The platform and the architectures."""
-        return self.platform + "".join(f"-sm{arch}" for arch in self.archs)
-
-    def library_name(self) -> str:
-        """The library's file name, which is its stamp: it is checked before the file is loaded."""
-        return f"{sources_digest()}-{self.name}.so"
-
-    def find_library(self, folder: Path) -> Path | None:
-        """Return a library in `folder` that serves this target, maybe among other GPUs."""
-        for library in sorted(folder.glob(f"{sources_digest()}-{self.platform}*.so")):
-            if set(self.archs) <= {int(arch) for arch in re.findall(r"-sm(\d+)", library.name)}:
-                return library
-        return None
+        """The platform, the toolkit and the architectures."""
+        toolkit = f"-nvcc{self.toolkit}" if self.toolkit else ""
+        return self.platform + toolkit + "".join(f"-sm{arch}" for arch in self.archs)
 
 
 def target_for(paddle: Paddle, cards: tuple[int, ...] = ()) -> Target:
-    """Build for PADDLE_MOE_CUDA_ARCHS and the given cards, whenever Paddle has CUDA."""
+    """Build for PADDLE_MOE_CUDA_ARCHS and the given cards; with neither, for the CPU alone."""
     if not paddle.cuda:
         return Target(paddle)
     usable_cards = {arch for arch in cards if arch >= OLDEST_ARCH}
     archs = usable_cards | parse_archs(os.environ.get("PADDLE_MOE_CUDA_ARCHS", ""))
-    return Target(paddle, tuple(sorted(archs)) or DEFAULT_ARCHS)
+    return Target(paddle, tuple(sorted(archs)))
 
 
 def visible_cards() -> tuple[int, ...]:
     """Return the compute capabilities of this machine's GPUs, as the driver reports them."""
-    if shutil.which("nvidia-smi") is None:
+    if shutil.which("nvidia-smi") is None or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return ()
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     report = subprocess.run(query, capture_output=True, text=True, check=False).stdout

@@ -11,13 +11,15 @@ import paddle
 from .._paddle.operators import register_operators
 from ..build.cache import library_for
 from ..build.target import Paddle, target_for
+from ..build.toolkit import driver_release
 from .hardware import cards, warn_of_an_unused_gpu
 
 
 def _load() -> ModuleType:
     warn_of_an_unused_gpu()
     installed = Paddle.at(Path(paddle.__file__).parent)
-    library = library_for(target_for(installed, cards()))
+    visible = cards()
+    library = library_for(target_for(installed, visible), driver_release() if visible else None)
     loader = ExtensionFileLoader("paddle_moe._native", str(library))
     module = loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
     loader.exec_module(module)

@@ -14,8 +14,8 @@ import ninja
 import paddle
 import pytest
 
-from paddle_moe.build import cache, recipe
-from paddle_moe.build.target import SOURCES, BuildError, Paddle, Target, target_for
+from paddle_moe.build import ahead, cache, recipe
+from paddle_moe.build.target import SOURCES, BuildError, Paddle, Release, Target, target_for
 from paddle_moe.ops.library import native
 
 ROOT = Path(__file__).parents[2]
@@ -31,7 +31,8 @@ def test_the_library_records_its_paddle():
 @pytest.mark.parametrize(
     ("listed", "cards", "archs"),
     [
-        ("", (), (80, 90)),
+        ("", (), ()),
+        ("", (70,), ()),
         ("", (86, 86), (86,)),
         ("", (70, 90), (90,)),
         ("8.0;9.0a", (), (80, 90)),
@@ -51,24 +52,49 @@ def test_bad_architectures_are_named(monkeypatch, listed):
         target_for(WITH_CUDA)
 
 
-def test_a_library_serves_only_its_own_paddle_and_cards(tmp_path):
-    library = tmp_path / Target(WITH_CUDA, (80, 90)).library_name()
-    library.touch()
-    assert Target(WITH_CUDA, (90,)).find_library(tmp_path) == library
-    assert Target(WITH_CUDA, (86, 90)).find_library(tmp_path) is None
-    assert Target(WITHOUT_CUDA).find_library(tmp_path) is None
-    for change in ({"version": "3.0.1"}, {"commit": "123456"}, {"cuda": "12.9"}):
-        other = dataclasses.replace(WITH_CUDA, **change)
-        assert Target(other, (90,)).find_library(tmp_path) is None
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """An empty cache and a quick recipe. It lists the targets that have been built."""
+    targets = []
 
-
-def test_a_mismatch_builds_once_with_a_message(tmp_path, monkeypatch, capfd):
     def quick_recipe(target, writer):
-        writer.rule("stamp", f"echo {target.name} > $out")
-        writer.build(recipe.LIBRARY, "stamp")
+        targets.append(target)
+        writer.rule("compile", f"echo {target.name} > $out")
+        writer.rule("link", "cat $in > $out")
+        writer.build("part.o", "compile")
+        writer.build(recipe.LIBRARY, "link", "part.o")
 
     monkeypatch.setenv("PADDLE_MOE_CACHE", str(tmp_path / "a cache"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("PADDLE_MOE_CUDA_ARCHS", raising=False)
     monkeypatch.setattr(cache, "write_recipe", quick_recipe)
+    monkeypatch.setattr(cache, "PREBUILT", tmp_path / "lib")
+    return targets
+
+
+def install_toolkit(release):
+    """Put an nvcc that only answers questions into CUDA_HOME, or with None take it away."""
+    nvcc = Path(os.environ["CUDA_HOME"], "bin", "nvcc")
+    nvcc.parent.mkdir(parents=True, exist_ok=True)
+    nvcc.write_text(f"#!/bin/sh\necho Cuda tools, release {release} sm_80 sm_86 sm_90\n")
+    nvcc.chmod(0o755 if release else 0o644)
+
+
+def test_a_library_serves_only_its_own_paddle_and_cards(builds):
+    install_toolkit("12.6")
+    library = cache.library_for(Target(WITH_CUDA, (80, 90)))
+    assert cache.library_for(Target(WITH_CUDA, (90,))) == library
+    assert cache.library_for(Target(WITH_CUDA)) == library
+    assert cache.library_for(Target(WITH_CUDA, (86, 90))) != library
+    assert cache.library_for(Target(WITHOUT_CUDA)) != library
+    for change in ({"version": "3.0.1"}, {"commit": "123456"}, {"cuda": "12.9"}):
+        other = dataclasses.replace(WITH_CUDA, **change)
+        assert cache.library_for(Target(other, (90,))) != library
+    assert len(builds) == 6
+
+
+def test_a_mismatch_builds_once_with_a_message(builds, capfd):
     target = Target(WITHOUT_CUDA)
     library = cache.library_for(target)
     assert library.read_text().strip() == target.name
@@ -77,11 +103,101 @@ def test_a_mismatch_builds_once_with_a_message(tmp_path, monkeypatch, capfd):
     assert not capfd.readouterr().err
 
 
-SLOW_BUILD = """
+@pytest.mark.parametrize("keep", [0, 5, None], ids=["emptied", "cut", "zeroed"])
+@pytest.mark.parametrize("also", ["nothing", recipe.LIBRARY, "part.o", "checksums.json"])
+def test_a_damaged_library_is_built_again_from_whole_parts(builds, capfd, keep, also):
+    library = cache.library_for(Target(WITHOUT_CUDA))
+    whole = library.read_bytes()
+    for path in (library, *library.parent.rglob(also)):
+        times = path.stat()
+        path.write_bytes(bytes(times.st_size) if keep is None else path.read_bytes()[:keep])
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    capfd.readouterr()
+    assert cache.library_for(Target(WITHOUT_CUDA)).read_bytes() == whole
+    said = capfd.readouterr().err
+    assert f"{library} is damaged" in said
+    assert ("> part.o" in said) == (also in ("part.o", "checksums.json"))
+
+
+def test_a_shipped_library_comes_first_unless_it_is_damaged(builds):
+    install_toolkit("12.4")
+    target = Target(WITH_CUDA, (90,))
+    cache.PREBUILT.mkdir()
+    shipped = Path(shutil.move(cache.library_for(target), cache.PREBUILT))
+    install_toolkit("12.6")
+    assert cache.library_for(target) == shipped
+    os.truncate(shipped, 5)
+    assert cache.library_for(target).parent == cache.cache_folder()
+
+
+def test_each_toolkit_gets_a_library_and_objects_of_its_own(builds):
+    for release in ("12.0", "12.6", "12.0"):
+        install_toolkit(release)
+        library = cache.library_for(Target(WITH_CUDA, (90,)))
+        assert f"-nvcc{release}-" in library.name
+        assert f"-nvcc{release}-" in library.read_text()
+    assert len(builds) == 2
+
+
+@pytest.mark.parametrize("toolkit_there", [None, "11.8", "13.0"])
+def test_a_carried_cache_serves_a_machine_that_cannot_build(builds, toolkit_there):
+    target = Target(WITH_CUDA, (90,))
+    for release in ("12.0", "12.6", "13.0"):
+        install_toolkit(release)
+        cache.library_for(target)
+    install_toolkit(toolkit_there)
+    assert "-nvcc12.6-" in cache.library_for(target, driver=Release(12, 8)).name
+    assert len(builds) == 3
+
+
+@pytest.mark.parametrize(
+    ("release", "arch", "message"),
+    [
+        ("13.0", 90, "of CUDA 13.0, but the driver supports only CUDA 12.4.*a CUDA 12 toolkit"),
+        ("12.4", 120, "of CUDA 12.4, which cannot compile for sm_120"),
+        ("11.8", 90, "of CUDA 11.8, which is too old"),
+    ],
+)
+def test_a_toolkit_that_does_not_fit_is_named_before_the_build(builds, release, arch, message):
+    install_toolkit(release)
+    with pytest.raises(BuildError, match=message):
+        cache.library_for(Target(WITH_CUDA, (arch,)), driver=Release(12, 4))
+    assert not builds
+
+
+def test_a_newer_minor_release_builds_with_a_note(builds, capfd):
+    install_toolkit("12.10")
+    assert cache.library_for(Target(WITH_CUDA, (90,)), driver=Release(12, 4)).exists()
+    assert "the toolkit is of CUDA 12.10, and the driver of 12.4" in capfd.readouterr().err
+
+
+def test_the_drivers_release_is_read_from_its_library(tmp_path):
+    code = 'extern "C" int cuDriverGetVersion(int* version) { *version = 12040; return 0; }'
+    compiler = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(compiler, input=code, text=True, check=True)
+    script = BARE_PACKAGE + "import paddle_moe.build.toolkit as t; print(t.driver_release())"
+    command = [sys.executable, "-c", script, ROOT / "paddle_moe"]
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert subprocess.check_output(command, env=environment, text=True) == "12.4\n"
+
+
+def test_a_gpu_paddle_without_a_card_needs_no_toolkit(builds):
+    assert cache.library_for(target_for(WITH_CUDA)) == ahead.library_to_ship(WITH_CUDA)
+    recipe.write_recipe(*builds, ninja.Writer(plan := io.StringIO()))
+    assert "CUDA" not in plan.getvalue()
+    with pytest.raises(BuildError, match="install the CUDA toolkit"):
+        cache.library_for(target_for(WITH_CUDA, cards=(90,)))
+    install_toolkit("12.6")
+    assert "-sm80-sm90-" in ahead.library_to_ship(WITH_CUDA).name
+
+
+BARE_PACKAGE = """
 import sys, types
 from pathlib import Path
 sys.modules["paddle_moe"] = types.ModuleType("paddle_moe")  # Spares the import of Paddle.
 sys.modules["paddle_moe"].__path__ = [sys.argv[1]]
+"""
+SLOW_BUILD = """
 from paddle_moe.build import cache, recipe, target
 
 def slow_recipe(_, ninja):
@@ -94,7 +210,7 @@ print(cache.library_for(target.Target(target.Paddle(Path(), "3.0.0", "abc", None
 
 
 def start_build(cache_folder):
-    command = [sys.executable, "-c", SLOW_BUILD, ROOT / "paddle_moe"]
+    command = [sys.executable, "-c", BARE_PACKAGE + SLOW_BUILD, ROOT / "paddle_moe"]
     environment = os.environ | {"PADDLE_MOE_CACHE": str(cache_folder)}
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
@@ -129,10 +245,8 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
 def test_an_older_toolkit_builds_only_the_portable_kernels(
     tmp_path, monkeypatch, release, has_wgmma
 ):
-    (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
-    nvcc.write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}\n")
-    nvcc.chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    install_toolkit(release)
     recipe.write_recipe(Target(WITH_CUDA, (90,)), ninja.Writer(plan := io.StringIO()))
     assert ("kernels/sm90" in plan.getvalue()) == has_wgmma
     assert "kernels/portable" in plan.getvalue()
