@@ -1,24 +1,46 @@
-"""Compiles and links the CUDA build against each given Paddle folder, with or without a GPU.
+"""Compiles the CUDA build against each given Paddle folder, with or without a GPU.
 
 A CPU wheel's headers will do. The result is thrown away, since that wheel could not load it.
 """
 
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from paddle_moe.build.cache import run_recipe
-from paddle_moe.build.target import Paddle, Target
+import ninja
 
-# Each takes its own branch in the kernels.
-ARCHS = (75, 80, 86, 90)
+from paddle_moe.build.cache import run_ninja
+from paddle_moe.build.recipe import write_recipe
+from paddle_moe.build.target import SOURCES, Paddle, Target
+
+# Together they take every branch in the kernels. sm_86 and sm_89 take those of sm_80 and sm_120.
+ARCHS = (75, 80, 90, 100, 120)
 
 
-def main(*folders: str) -> None:
-    """Share one workshop: the kernels include no Paddle header, so they are compiled once."""
+def main(first: str, *others: str) -> None:
+    """Build and link all of it once. For further Paddles, compile what their CPU builds do not."""
     with tempfile.TemporaryDirectory() as workshop:
-        for folder in folders:
-            run_recipe(Target(Paddle.at(Path(folder)), ARCHS), Path(workshop))
+        build(Path(first), Path(workshop))
+        for folder in others:
+            build(Path(folder), Path(workshop), where_paddle_meets_cuda())
+
+
+def build(paddle: Path, workshop: Path, outputs: Sequence[str] = ()) -> None:
+    """Make these outputs, or all. The host's code is never run, so it is not optimised."""
+    with (workshop / "build.ninja").open("w", encoding="utf-8") as file:
+        write_recipe(Target(Paddle.at(paddle), ARCHS), ninja.Writer(file), ["-O0"])
+    if not run_ninja(workshop, outputs):
+        raise SystemExit(f"the CUDA build against {paddle} failed")
+
+
+def where_paddle_meets_cuda() -> list[str]:
+    """Return the objects of the bindings that have CUDA code of their own."""
+    return [
+        str(source.relative_to(SOURCES).with_suffix(".o"))
+        for source in (*SOURCES.glob("bindings/**/*.cc"), *SOURCES.glob("comm/*.cc"))
+        if source.parent.name == "cuda" or "PADDLE_MOE_WITH_CUDA" in source.read_text("utf-8")
+    ]
 
 
 if __name__ == "__main__":
