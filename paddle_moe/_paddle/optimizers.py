@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,9 @@ from paddle.base.layer_helper import LayerHelper
 from paddle.nn.clip import ClipGradBase
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
+from paddle.utils import unique_name
+
+from .tensors import has_values
 
 __all__ = ["ClipGradBase"]
 
@@ -71,9 +76,54 @@ def schedule_of(optimizer: Optimizer) -> LRScheduler | None:
 
 
 def create_slots(optimizer: Optimizer, parameters: list[Tensor]) -> None:
-    """Make the moments and master weights that the next step would."""
+    """Make the moments and master weights that the next step would, by each group's settings."""
     optimizer.helper = LayerHelper(type(optimizer).__name__)
-    optimizer._create_accumulators(paddle.static.default_main_program().global_block(), parameters)
+    block = paddle.static.default_main_program().global_block()
+    wanted = {p.name: p if has_values(p) else _with_memory(p) for p in parameters}
+    for group in _groups_of(optimizer):
+        own = [wanted.pop(p.name) for p in group["params"] if p.name in wanted]
+        optimizer._create_accumulators(block, group | {"params": own})
+    if wanted:
+        optimizer._create_accumulators(block, list(wanted.values()))
+
+
+def draft_with_slots(
+    optimizer: Optimizer, parameters: list[Tensor], *, with_pending_state: bool
+) -> Optimizer:
+    """Return a copy whose only slots are new ones for `parameters`. The original is not changed.
+
+    `with_pending_state` fills them with what `set_state_dict` has left for the first step.
+    """
+    draft = copy.copy(optimizer)
+    draft._accumulators, draft._opti_name_list = defaultdict(dict), []
+    draft._master_weights = dict(optimizer._master_weights)
+    draft._accumulators_holder = dict(optimizer._accumulators_holder if with_pending_state else {})
+    setattr(draft, _name_of_served(optimizer), set())
+    with unique_name.guard():  # Paddle finds a slot by its name, which must end in "_0".
+        create_slots(draft, parameters)
+    return draft
+
+
+def adopt_slots(optimizer: Optimizer, draft: Optimizer) -> None:
+    """Take over the slots and master weights that it lacks, and forget any pending state."""
+    for name, slots in draft._accumulators.items():
+        optimizer._accumulators[name] = slots | optimizer._accumulators[name]
+    optimizer._master_weights, optimizer._accumulators_holder = draft._master_weights, {}
+    served = _name_of_served(optimizer)
+    getattr(optimizer, served).update(getattr(draft, served))
+    if getattr(draft, "_need_refuse", False):  # Its fused storage must take the new slots in.
+        optimizer._need_refuse = True
+
+
+def look_ahead_steps(optimizer: Optimizer) -> int:
+    """Return the number of steps that a LookAhead has taken."""
+    steps = optimizer._global_step_var
+    return 0 if steps is None else int(steps.item())
+
+
+def set_look_ahead_steps(optimizer: Optimizer, steps: int) -> None:
+    """Undo `look_ahead_steps`."""
+    optimizer._global_step_var = paddle.to_tensor([steps], "int32") if steps else None
 
 
 def slots_of(optimizer: Optimizer, parameter: Tensor) -> tuple[dict[str, Tensor], Tensor | None]:
@@ -106,6 +156,17 @@ def follow_scale(scaler: paddle.amp.GradScaler, follow: Callable[[Tensor | float
     refresh()
     for name in _CHANGE_THE_SCALE:
         setattr(scaler, name, then_refresh(getattr(scaler, name)))
+
+
+def _name_of_served(optimizer: Optimizer) -> str:
+    """Name its set of the parameters that have slots, which older Paddles spell otherwise."""
+    return next(name for name in vars(optimizer) if name.startswith("_already_create_accumulat"))
+
+
+def _with_memory(lazy: Tensor) -> Tensor:
+    stand_in = paddle.empty(lazy.shape, lazy.dtype)
+    stand_in.name = lazy.name
+    return stand_in
 
 
 def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:

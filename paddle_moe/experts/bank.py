@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
@@ -16,6 +18,7 @@ from ..dispatch.placement import Placement
 from ..ops.hardware import require_usable
 from ..ops.library import native
 from ..ops.ranks import ranks_of
+from .sharded_state import require_sharded_state, sharded_state
 
 
 def place_experts(num_experts: int, ep_group: Group | None) -> Placement:
@@ -75,6 +78,16 @@ class ExpertBank(WithRankLocalState, PlannedLayer):
     def weights(self) -> tuple[Tensor | None, ...]:
         """Return the tensors that `compute` is known to use, before it has run."""
         return ()
+
+    def expert_ids(self) -> dict[str, int]:
+        """Return the id of each sublayer that is one whole expert, by its key."""
+        return {}
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        """As for any Layer, and it says which experts this rank holds."""
+        require_sharded_state()
+        state = super().sharded_state_dict(structured_name_prefix)
+        return sharded_state(state, structured_name_prefix, self.placement, self.expert_ids())
 
     def follow_plan(self, plan: LayerPlan) -> None:
         """Called by `parallel.prepare`, which sees to the gradients from here on."""

@@ -23,6 +23,10 @@ class ListedExperts(ExpertBank):
         """Return this rank's experts, in order. One Layer may stand for several."""
         return [getattr(self, str(expert - self.key_offset)) for expert in self.local_experts]
 
+    def expert_ids(self) -> dict[str, int]:
+        """Return the id of each of this rank's experts, by its key."""
+        return {str(expert - self.key_offset): expert for expert in self.local_experts}
+
     def compute(self, batch: Batch) -> Tensor:
         """Run the experts one after another."""
         return mix(self.layers(), batch)

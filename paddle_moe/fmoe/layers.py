@@ -20,6 +20,7 @@ from ..checks import require_count, require_tensors
 from ..dispatch.all_to_all import dispatcher_for
 from ..dispatch.placement import Placement
 from ..dispatch.token_split import split_among
+from ..experts.bank import ExpertBank
 from ..experts.in_turn import run_in_turn
 from ..experts.initializer import built_in_turn
 from ..ops.library import native
@@ -114,6 +115,15 @@ class FMoE(nn.Layer):
         """Tag the experts' parameters with `expert_dp_comm`, and the gate's with "gate"."""
         mark_module_parallel_comm(self.experts, expert_dp_comm)
         mark_module_parallel_comm(self.gate, "gate")
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        """As for any Layer, unless it is not known how a subclass's experts are split."""
+        if self.placement.is_spread and not isinstance(self.experts, ExpertBank):
+            raise ValueError(
+                f"it is not known how a {type(self.experts).__name__} of experts is split among "
+                "ranks: pass `expert`, or override sharded_state_dict"
+            )
+        return super().sharded_state_dict(structured_name_prefix)
 
     def expert_fn(self, inp: Any, fwd_expert_count: Tensor) -> Any:
         """Run this rank's experts on rows that are sorted by expert."""

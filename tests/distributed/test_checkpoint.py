@@ -1,8 +1,4 @@
 import dataclasses
-import json
-import os
-import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 from support import static_program, to_float64, to_tensor
+from support.checkpoints import assert_same_state, new_layer, state_of
 from support.ranks import on_ranks
 from support.training import EXPERTS, Plan, assert_trains_alike, run, train_alone, train_rank
 
 from paddle_moe import MoE, RouterOptions
-from paddle_moe.parallel import CheckpointError, checkpoint_files, load_checkpoint, save_checkpoint
+from paddle_moe.parallel import CheckpointError, load_checkpoint, save_checkpoint
 
 BIASED = (("selection_bias", True), ("bias_update_rate", 0.01))
 DEEP_ADAM = {"blocks": 8, "optimizer": "AdamW"}
@@ -46,21 +43,6 @@ def test_training_resumes_under_other_layouts_and_in_one_process(first, second, 
     on_cpu = dataclasses.replace(phase(first, range(2, 3), load=folder, save=folder), device="cpu")
     train_alone(on_cpu)
     assert_trains_alike(run(train_rank, phase(second, range(3, 5), load=folder)), expected)
-
-
-def new_layer(group=None, seed=0):
-    paddle.seed(seed)
-    moe = MoE(8, 4, 4, 2, bias=True, ep_group=group, router=RouterOptions(selection_bias=True))
-    return moe, paddle.optimizer.Adam(parameters=moe.parameters(), multi_precision=True)
-
-
-def state_of(moe):
-    return {name: to_float64(tensor) for name, tensor in moe.state_dict().items()}
-
-
-def assert_same_state(actual, expected):
-    for name, values in expected.items():
-        assert_array_equal(actual[name], values, name)
 
 
 def save_numbered_experts(folder):
@@ -95,75 +77,6 @@ def test_experts_keep_their_numbers_and_a_lost_shard_is_named_on_every_rank(tmp_
     assert all(f"{shard} is missing" in e for e in on_ranks(2, load_numbered_experts, tmp_path))
 
 
-def save_and_die(folder, victim):
-    """The save gets as far as `victim`, which ends the process on the spot."""
-    moe, optimizer = new_layer(seed=1)
-    owner, name = {
-        "shard": (checkpoint_files, "_flush"),
-        "manifest": (Path, "replace"),
-        "clean-up": (shutil, "rmtree"),
-    }[victim]
-    setattr(owner, name, lambda *_, **__: os.kill(os.getpid(), 9))
-    save_checkpoint(folder, moe, optimizer, extra="new")
-
-
-@pytest.mark.parametrize(("victim", "survivor"), [("shard", 0), ("manifest", 0), ("clean-up", 1)])
-def test_a_killed_save_leaves_a_whole_checkpoint(tmp_path, victim, survivor):
-    save_checkpoint(tmp_path, *new_layer(seed=0), extra="old")
-    with pytest.raises(AssertionError, match=r"exit codes \[-9\]"):
-        on_ranks(1, save_and_die, tmp_path, victim)
-    moe, optimizer = new_layer(seed=2)
-    assert load_checkpoint(tmp_path, moe, optimizer) == ["old", "new"][survivor]
-    assert_same_state(state_of(moe), state_of(new_layer(seed=survivor)[0]))
-
-    (tmp_path / "notes.txt").touch()
-    save_checkpoint(tmp_path, moe)
-    assert len(list(tmp_path.iterdir())) == 3  # What the dead save left is gone, and only that.
-
-
-def fail_on_rank_one(folder):
-    moe, _ = new_layer(dist.init_parallel_env(), seed=1)
-    if dist.get_rank() == 1:
-        checkpoint_files.save_file = lambda *_: open(folder / "no such folder" / "file", "w")  # noqa: SIM115
-    with pytest.raises(CheckpointError, match="no such folder"):
-        save_checkpoint(folder, moe)
-
-
-def test_one_ranks_failure_to_save_is_raised_on_all(tmp_path):
-    save_checkpoint(tmp_path, new_layer()[0], extra="old")
-    on_ranks(2, fail_on_rank_one, tmp_path)
-    assert load_checkpoint(tmp_path, new_layer()[0]) == "old"
-
-
-def edit_manifest(folder, **changes):
-    path = folder / "checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-DAMAGE = {
-    "rank-0.safetensors has 100 bytes": lambda _, shard: os.truncate(shard, 100),
-    "rank-0.safetensors is damaged": lambda _, shard: shard.write_bytes(
-        bytes(shard.stat().st_size)
-    ),
-    "checkpoint.json: [Errno 2]": lambda folder, _: (folder / "checkpoint.json").unlink(),
-    "cannot read": lambda folder, _: os.truncate(folder / "checkpoint.json", 50),
-    "is not the manifest": lambda folder, _: edit_manifest(folder, format="other"),
-    "format version 2": lambda folder, _: edit_manifest(folder, version=2),
-    "holds the state of SGD": lambda folder, _: edit_manifest(folder, optimizer="SGD"),
-}
-
-
-@pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_checkpoint_is_refused_and_changes_nothing(tmp_path, message):
-    save_checkpoint(tmp_path, *new_layer())
-    DAMAGE[message](tmp_path, *tmp_path.glob("*/*.safetensors"))
-    moe, optimizer = new_layer(seed=1)
-    before = state_of(moe)
-    with pytest.raises(CheckpointError, match=re.escape(message)):
-        load_checkpoint(tmp_path, moe, optimizer)
-    assert_same_state(state_of(moe), before)
-
-
 @pytest.mark.parametrize(
     ("kwargs", "message"),
     [
@@ -191,10 +104,28 @@ def test_a_checkpoint_of_format_version_one_opens_whole():
     assert rate() == 0.5
 
 
-def test_extra_must_fit_json(tmp_path):
-    with pytest.raises(CheckpointError, match="extra must fit JSON, but holds a set"):
-        save_checkpoint(tmp_path, new_layer()[0], extra={"seen": {1}})
-    assert not list(tmp_path.iterdir())
+@pytest.mark.skipif(not hasattr(paddle.optimizer, "NAdam"), reason="needs NAdam")
+def test_version_one_resumes_with_the_powers_that_it_kept_of_one_rank():
+    """Two ranks of the release b753c4c wrote these, after two steps on one batch."""
+
+    def train(steps, load=None):
+        paddle.seed(0)
+        moe = MoE(2, 1, 2, 2, "gelu")
+        rate = paddle.optimizer.lr.CosineAnnealingWarmRestarts(0.1, T_0=2)
+        optimizer = paddle.optimizer.NAdam(rate, parameters=moe.parameters())
+        if load:
+            with pytest.warns(RuntimeWarning, match="version 1, which did not keep .*T_cur"):
+                assert load_checkpoint(load, moe, optimizer) == {"$": [1, 2]}
+        for _ in range(steps):
+            moe(to_tensor([[1.0, -2.0], [0.5, 3.0]], "float32")).square().sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            rate.step()
+        return state_of(moe)
+
+    resumed = train(2, load=Path(__file__).with_name("checkpoint_v1_nadam"))
+    for name, values in train(4).items():
+        np.testing.assert_allclose(resumed[name], values, rtol=1e-4, err_msg=name)
 
 
 def test_master_weights_stand_in_when_the_precision_changes(tmp_path):
@@ -213,11 +144,16 @@ def test_master_weights_stand_in_when_the_precision_changes(tmp_path):
 def test_bfloat16_and_a_lazy_model(tmp_path):
     paddle.set_default_dtype("bfloat16")
     moe = MoE(8, 4, 4, 2, router=paddle.nn.Identity())
-    save_checkpoint(tmp_path, moe)
+    save_checkpoint(tmp_path, moe, paddle.optimizer.Adam(parameters=moe.parameters()))
     with paddle.LazyGuard():
         lazy = MoE(8, 4, 4, 2, router=paddle.nn.Identity())
-    load_checkpoint(tmp_path, lazy)
+    with pytest.raises(CheckpointError, match="up_weight was made under LazyGuard"):
+        save_checkpoint(tmp_path, lazy)
+    optimizer = paddle.optimizer.Adam(parameters=lazy.parameters(), multi_precision=True)
+    load_checkpoint(tmp_path, lazy, optimizer)
     assert_same_state(state_of(lazy), state_of(moe))
+    master = optimizer.state_dict()["master_weights"][lazy.experts.up_weight.name]
+    assert_array_equal(master.numpy(), to_float64(moe.experts.up_weight))
 
 
 def test_a_static_program_resumes_from_dygraph_and_back(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Those of docs/distributed.md run in test_launch.py.
 PAGES = ["README.md", *(f"docs/{n}.md" for n in ("layer", "routers", "operators", "migration"))]
+PAGES += ["docs/checkpoints.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

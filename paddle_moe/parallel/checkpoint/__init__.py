@@ -1,6 +1,7 @@
 """Saving under one layout, and loading under any other."""
 
-from .files import CheckpointError
-from .job import load_checkpoint, save_checkpoint
+from .errors import CheckpointError
+from .load import load_checkpoint
+from .save import save_checkpoint
 
 __all__ = ["CheckpointError", "load_checkpoint", "save_checkpoint"]

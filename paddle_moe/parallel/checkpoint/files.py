@@ -1,141 +1,52 @@
-"""A checkpoint on disk: a manifest, and a folder of safetensors shards that it names.
+"""The shards: safetensors files, with a checksum for each block of rows.
 
-A save writes a new folder, then replaces the manifest in one step, then removes the old folder.
+A block is small, so that a rank can check what it needs without reading whole tensors.
 """
 
 from __future__ import annotations
 
-import json
 import os
-import re
-import shutil
+import zlib
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ..._paddle.arrays import Array
+from .errors import CheckpointError
+from .manifest import Stored, read_manifest
+from .pieces import Piece
 
-VERSION = 1
-MANIFEST = "checkpoint.json"
-_FORMAT = "paddle_moe checkpoint"
-
-
-class CheckpointError(RuntimeError):
-    """A checkpoint cannot be saved or loaded; the message says why."""
+BLOCK_BYTES = 2**24
 
 
-class Piece(NamedTuple):
-    """The part of a tensor that a rank holds: from `start` to `stop` along `axis`."""
-
-    shape: tuple[int, ...]  # Of the whole.
-    axis: int = 0
-    start: int = 0
-    stop: int | None = None  # None for the whole.
-
-
-def write_shard(path: Path, arrays: dict[str, Array]) -> int:
-    """Write a shard through to the disk, and return its size."""
+def write_shard(
+    folder: Path, shard: str, parts: dict[str, tuple[Piece, Array]]
+) -> tuple[int, dict[str, Stored]]:
+    """Write contiguous arrays through to the disk. Return the size, and the manifest's entries."""
+    path = folder / shard
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(arrays, path)
-    _flush(path, path.parent)
-    return path.stat().st_size
+    # safetensors makes its files private. An empty one shows what the umask asks for.
+    path.touch(exist_ok=False)
+    mode = path.stat().st_mode
+    save_file({key: _storable(values) for key, (_, values) in parts.items()}, path)
+    if path.stat().st_mode != mode:
+        path.chmod(mode)
+    flush(path, path.parent)
+    return path.stat().st_size, {key: _entry(shard, *part) for key, part in parts.items()}
 
 
-def commit(
-    folder: Path,
-    sizes: dict[str, int],
-    pieces: dict[str, dict[Piece, str]],
-    state: dict[str, Any],
-) -> None:
-    """Make the given shards the checkpoint. `pieces` says which holds each piece of each tensor."""
-    _require_shards(folder, sizes, ": all ranks must save to one shared folder")
-    tensors = {
-        key: [piece._asdict() | {"shard": shard} for piece, shard in of_key.items()]
-        for key, of_key in pieces.items()
-    }
-    manifest = {"format": _FORMAT, "version": VERSION, "shards": sizes, "tensors": tensors} | state
-    draft = folder / f"{MANIFEST}.partial"
-    draft.write_text(json.dumps(manifest), "utf-8")
-    _flush(draft)
-    draft.replace(folder / MANIFEST)
-    _flush(folder)
-    in_use = {Path(shard).parent.name for shard in sizes}
-    for old in folder.iterdir():
-        if re.fullmatch("shards-[0-9a-f]{32}", old.name) and old.name not in in_use:
-            shutil.rmtree(old, ignore_errors=True)
+def checksum_of(values: Array) -> int:
+    """Return the CRC-32 of their bytes."""
+    return zlib.crc32(values.ravel().view("uint8").data)
 
 
-class Reader(ExitStack):
-    """An open checkpoint, all of whose shards are there and whole."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.manifest = _read_manifest(folder / MANIFEST)
-        self.tensors: dict[str, list[dict[str, Any]]] = self.manifest["tensors"]
-        _require_shards(folder, self.manifest["shards"])
-        self._shards = {}
-        for shard in self.manifest["shards"]:
-            try:
-                self._shards[shard] = self.enter_context(safe_open(folder / shard, "numpy"))
-            except SafetensorError as error:
-                raise CheckpointError(f"the shard {folder / shard} is damaged: {error}") from error
-
-    def shape(self, key: str) -> tuple[int, ...]:
-        """Return that of a whole tensor."""
-        return tuple(self.tensors[key][0]["shape"])
-
-    def read(self, key: str, wanted: Piece) -> Array:
-        """Put a piece together, reading only the parts of the saved ones that lie within it."""
-        saved = self.tensors[key]
-        if not wanted.shape:
-            return self._shards[saved[0]["shard"]].get_tensor(key)
-        low, high = _corners(wanted)
-        values = None
-        for entry in saved:
-            first, last = _corners(
-                Piece(wanted.shape, entry["axis"], entry["start"], entry["stop"])
-            )
-            start, stop = np.maximum(low, first), np.minimum(high, last)
-            if any(start >= stop):
-                continue
-            part = self._shards[entry["shard"]].get_slice(key)[_box(start - first, stop - first)]
-            if values is None:
-                values = np.empty(high - low, part.dtype)
-            values[_box(start - low, stop - low)] = part
-        return np.empty(high - low) if values is None else values
-
-
-def _corners(piece: Piece) -> tuple[Array, Array]:
-    low, high = np.zeros(len(piece.shape), int), np.array(piece.shape)
-    if piece.stop is not None:
-        low[piece.axis], high[piece.axis] = piece.start, piece.stop
-    return low, high
-
-
-def _box(low: Array, high: Array) -> tuple[slice, ...]:
-    return tuple(map(slice, low.tolist(), high.tolist()))
-
-
-def _read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from error
-    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
-        raise CheckpointError(f"{path} is not the manifest of a {_FORMAT}")
-    if manifest.get("version") != VERSION:
-        raise CheckpointError(
-            f"{path} is of format version {manifest.get('version')}, and this release reads up to "
-            f"{VERSION}: upgrade paddle_moe"
-        )
-    return manifest
-
-
-def _require_shards(folder: Path, sizes: dict[str, int], hint: str = "") -> None:
+def require_shards(folder: Path, sizes: dict[str, int], hint: str = "") -> None:
+    """Raise unless each is there, at its size."""
     for shard, size in sizes.items():
         path = folder / shard
         if not path.is_file():
@@ -144,10 +55,93 @@ def _require_shards(folder: Path, sizes: dict[str, int], hint: str = "") -> None
             raise CheckpointError(f"the shard {path} has {found} bytes, and should have {size}")
 
 
-def _flush(*paths: Path) -> None:
+def flush(*paths: Path) -> None:
+    """Wait until these files or folders are on the disk."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+class Reader(ExitStack):
+    """An open checkpoint, all of whose shards are there."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder, self.manifest = folder, read_manifest(folder)
+        require_shards(folder, self.manifest.shards)
+        self._shards: dict[str, Any] = {}
+        for shard in self.manifest.shards:
+            try:
+                self._shards[shard] = self.enter_context(safe_open(folder / shard, "numpy"))
+            except SafetensorError as error:
+                raise self._damaged(shard, error) from error
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        """Return that of a whole tensor."""
+        return self.manifest.tensors[key][0].piece.shape
+
+    def read(self, key: str, wanted: Piece) -> Array:
+        """Put a piece, which is not empty, together from the checked blocks that overlap it."""
+        values = None
+        for stored in self.manifest.tensors[key]:
+            try:
+                for ranges, block in self._blocks(key, stored, wanted.ranges()):
+                    if values is None:
+                        values = np.empty(wanted.own_shape(), block.dtype)
+                    common = _overlap(ranges, wanted.ranges())
+                    values[_within(wanted.ranges(), common)] = block[_within(ranges, common)]
+            except SafetensorError as error:
+                raise self._damaged(stored.shard, error) from error
+        assert values is not None, "the manifest covers each tensor"
+        return values
+
+    def _blocks(
+        self, key: str, stored: Stored, wanted: list[range]
+    ) -> Iterator[tuple[list[range], Array]]:
+        ranges, shard = stored.piece.ranges(), self._shards[stored.shard]
+        if not all(common := _overlap(ranges, wanted)):
+            return
+        saved = shard.get_slice(key)
+        if tuple(saved.get_shape()) != stored.piece.own_shape():
+            raise self._damaged(stored.shard, f"its part of {key} has shape {saved.get_shape()}")
+        if not ranges:
+            yield [], self._checked(key, stored, 0, shard.get_tensor(key))
+            return
+        rows, needed = ranges[0], _within(ranges, common)[0]
+        step = stored.block_rows or len(common[0])
+        for first in range(needed.start // step * step, needed.stop, step):
+            own = slice(first, min(first + step, len(rows)))
+            yield [rows[own], *ranges[1:]], self._checked(key, stored, first // step, saved[own])
+
+    def _checked(self, key: str, stored: Stored, index: int, block: Array) -> Array:
+        if stored.checksums is not None and checksum_of(block) != stored.checksums[index]:
+            raise self._damaged(stored.shard, f"the checksum of {key} is wrong")
+        return block.view(stored.dtype or block.dtype)
+
+    def _damaged(self, shard: str, cause: object) -> CheckpointError:
+        return CheckpointError(f"the shard {self.folder / shard} is damaged: {cause}")
+
+
+def _storable(values: Array) -> Array:
+    # safetensors cannot read these back into NumPy. The manifest has the true type.
+    return values.view("uint8") if values.dtype.name.startswith("float8") else values
+
+
+def _entry(shard: str, piece: Piece, values: Array) -> Stored:
+    rows = np.atleast_1d(values)
+    step = max(1, BLOCK_BYTES // max(1, rows[:1].nbytes))
+    checksums = [checksum_of(rows[first : first + step]) for first in range(0, len(rows), step)]
+    return Stored(piece, shard, values.dtype.name, step, checksums)
+
+
+def _overlap(these: list[range], those: list[range]) -> list[range]:
+    pairs = zip(these, those, strict=True)
+    return [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs]
+
+
+def _within(outer: list[range], inner: list[range]) -> tuple[slice, ...]:
+    pairs = zip(outer, inner, strict=True)
+    return tuple(slice(b.start - a.start, b.stop - a.start) for a, b in pairs)

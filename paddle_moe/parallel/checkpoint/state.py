@@ -1,99 +1,104 @@
-"""This rank's tensors, under keys and in places that do not depend on the layout.
-
-A model's keys are "model/" and its state dict's. An optimizer's are "optimizer/", a parameter's
-key, "/", and the name of a slot such as "moment1".
-"""
+"""This rank's part of the model, under keys and in places that do not depend on the layout."""
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any, NamedTuple
 
-import paddle
 from paddle import Tensor, nn
 
 from ..._paddle.fleet import PipelineLayer, model_wrappers, split_axis
-from ..._paddle.optimizers import create_slots, parameters_of, slots_of
+from ..._paddle.layers import state_of
 from ...experts.bank import ExpertBank
-from ...experts.fused import Experts
-from ...experts.listed import ListedExperts
+from ...experts.sharded_state import is_stacked, outside_experts
 from ..topology import Topology
-from .files import CheckpointError, Piece
+from .errors import CheckpointError
+from .pieces import Piece
 
-MASTER_WEIGHT = "master_weight"
+MODEL = "model/"
 
 
 class Held(NamedTuple):
-    """A tensor of this rank's, and which part of the whole it is."""
+    """A tensor of this rank's, and which part of the whole it is.
+
+    Attributes:
+        may_differ: Whether nothing keeps the ranks' copies alike, so that a save must compare them.
+    """
 
     tensor: Tensor
     piece: Piece
+    may_differ: bool = False
+
+    @property
+    def size(self) -> int:
+        """The number of its elements."""
+        return math.prod(self.piece.own_shape())
 
 
 def model_state(model: nn.Layer, topology: Topology) -> dict[str, Held]:
     """Return what the model's state dict holds."""
     model = model_wrappers(model)[-1]
-    pieces: dict[int, Piece] = {}
-    tensor, renumbered = topology.tensor, {}
-    for path, layer in model.named_sublayers(include_self=True):
-        if isinstance(layer, ListedExperts) and layer.key_offset:
-            renumbered[f"{path}.".lstrip(".")] = layer.key_offset
+    if type(model).__name__.startswith("GroupSharded"):
+        raise CheckpointError("model is wrapped for sharding stage 2 or 3, which is not supported")
+    layers = model.sublayers(include_self=True)
+    banks = [layer for layer in layers if isinstance(layer, ExpertBank)]
+    pieces = _tensor_parallel_pieces(layers, topology) | _stacked_pieces(banks)
+    is_spread = {id(t): b.placement.is_spread for b in banks for t in state_of(b).values()}
+    state = {}
+    for key, tensor in _live_state(model).items():
+        if isinstance(tensor, Tensor) and tensor.is_dist():
+            raise CheckpointError(f"{key} is an auto-parallel tensor, which is not supported")
+        if getattr(tensor, "no_sync", False) and id(tensor) not in is_spread:
+            raise CheckpointError(f"{key} differs between ranks, in a way that is not known")
+        stored_key, names_an_expert = _with_expert_ids(key, model)
+        is_placed = names_an_expert or id(tensor) in pieces
+        state[MODEL + _without_chunks(stored_key, model)] = Held(
+            tensor,
+            pieces.get(id(tensor), Piece(tuple(tensor.shape))),
+            may_differ=is_spread.get(id(tensor), False) and not is_placed,
+        )
+    return state
+
+
+def _live_state(model: nn.Layer) -> dict[str, Tensor]:
+    """Return its state dict, but with the tensors themselves where a hook has put copies."""
+    live, state = state_of(model), dict(model.state_dict())
+    known = set(map(id, (*live.values(), *model.parameters(), *model.buffers())))
+    for key in [key for key, value in state.items() if id(value) not in known]:
+        if key not in live:
+            raise CheckpointError(
+                f"the state dict's {key} is no parameter or buffer, so it could not be loaded"
+            )
+        state[key] = live[key]
+    return state
+
+
+def _stacked_pieces(banks: list[ExpertBank]) -> dict[int, Piece]:
+    return {
+        id(tensor): _part(tensor, 0, bank.placement.local_experts, bank.placement.num_experts)
+        for bank in banks
+        for tensor in outside_experts(state_of(bank), bank.expert_ids()).values()
+        if bank.placement.is_spread and is_stacked(tensor, bank.placement)
+    }
+
+
+def _tensor_parallel_pieces(layers: list[nn.Layer], topology: Topology) -> dict[int, Piece]:
+    ranks, pieces = topology.tensor, {}
+    for layer in layers if ranks.size > 1 else ():
         for name, parameter in layer.named_parameters(include_sublayers=False):
-            if isinstance(layer, Experts) and layer.placement.is_spread:
-                pieces[id(parameter)] = _part(parameter, 0, layer.local_experts, layer.num_experts)
-            elif not isinstance(layer, Experts) and tensor.size > 1 and parameter.is_distributed:
+            if parameter.is_distributed and not isinstance(layer, ExpertBank):
                 axis = _split_axis(layer, name)
                 size = parameter.shape[axis]
-                own = range(tensor.rank * size, (tensor.rank + 1) * size)
-                pieces[id(parameter)] = _part(parameter, axis, own, tensor.size * size)
-    banks = [layer for layer in model.sublayers(True) if isinstance(layer, ExpertBank)]
-    of_experts = {id(value) for bank in banks for value in bank.state_dict().values()}
-    state = {}
-    for key, value in model.state_dict().items():
-        if getattr(value, "no_sync", False) and id(value) not in of_experts:
-            raise CheckpointError(f"{key} differs between ranks, in a way that is not known")
-        piece = pieces.get(id(value), _whole(value))
-        state[f"model/{_layout_free(key, model, renumbered)}"] = Held(value, piece)
-    return state
-
-
-def optimizer_state(optimizer: Any, of_model: dict[str, Held]) -> dict[str, Held]:
-    """Return a plain optimizer's slots, first making those that it would on its next step."""
-    if paddle.in_dynamic_mode():
-        trained = [p for p in parameters_of(optimizer) if not p.stop_gradient]
-        if foreign := {p.name for p in trained} - {held.tensor.name for held in of_model.values()}:
-            raise CheckpointError(f"optimizer trains {min(foreign)}, which is not part of model")
-        create_slots(optimizer, trained)
-
-    state = {}
-    for key, (parameter, piece) in of_model.items():
-        slots, master = slots_of(optimizer, parameter)
-        for name, value in (slots | {MASTER_WEIGHT: master}).items():
-            if value is not None:
-                # Powers of beta have one element, and so may a rank's part of a parameter.
-                alike = list(value.shape) == list(parameter.shape) and "_pow" not in name
-                state[slot_key(key, name)] = Held(value, piece if alike else _whole(value))
-    return state
-
-
-def slot_key(model_key: str, slot: str) -> str:
-    """Return the key of one of a parameter's slots."""
-    return f"optimizer/{model_key.removeprefix('model/')}/{slot}"
-
-
-def model_key(key_of_slot: str) -> str:
-    """Undo `slot_key`."""
-    return "model/" + key_of_slot.removeprefix("optimizer/").rpartition("/")[0]
-
-
-def _whole(tensor: Tensor) -> Piece:
-    return Piece(tuple(tensor.shape))
+                own = range(ranks.rank * size, (ranks.rank + 1) * size)
+                pieces[id(parameter)] = _part(parameter, axis, own, ranks.size * size)
+    return pieces
 
 
 def _part(tensor: Tensor, axis: int, own: range, whole_size: int) -> Piece:
     shape = list(tensor.shape)
     shape[axis] = whole_size
-    return Piece(tuple(shape), axis, own.start, own.stop)
+    return Piece(tuple(shape), axis % len(shape), own.start, own.stop)
 
 
 def _split_axis(layer: nn.Layer, name: str) -> int:
@@ -104,11 +109,18 @@ def _split_axis(layer: nn.Layer, name: str) -> int:
     )
 
 
-def _layout_free(key: str, model: nn.Layer, first_experts: dict[str, int]) -> str:
-    for prefix, first in first_experts.items():
-        if key.startswith(prefix):
-            number, _, rest = key.removeprefix(prefix).partition(".")
-            key = f"{prefix}{first + int(number)}.{rest}"
+def _with_expert_ids(key: str, model: nn.Layer) -> tuple[str, bool]:
+    """Name each listed expert on the key's path by its id, and say whether there was one."""
+    layer: Any = model
+    names, found = key.split("."), False
+    for index, name in enumerate(key.split(".")[:-1]):
+        if isinstance(layer, ExpertBank) and name in (ids := layer.expert_ids()):
+            names[index], found = str(ids[name]), True
+        layer = getattr(layer, name, None)
+    return ".".join(names), found
+
+
+def _without_chunks(key: str, model: nn.Layer) -> str:
     # An interleaved pipeline names a layer by its chunk's first layer and its place in the chunk.
     if isinstance(model, PipelineLayer) and model.get_num_virtual_stages() > 1:
         return re.sub(r"^(\d+)\.(\d+)", lambda match: str(int(match[1]) + int(match[2])), key)

@@ -1,0 +1,123 @@
+"""Saving: each piece is written once, by one of the ranks that hold it."""
+
+from __future__ import annotations
+
+import math
+import os
+import uuid
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor, nn
+
+from ..._paddle import arrays
+from ..._paddle.tensors import dtype_name, has_values
+from .errors import CheckpointError
+from .files import checksum_of, write_shard
+from .folder import claimed, commit
+from .job import Job
+from .manifest import Manifest, Stored
+from .pieces import Piece, flaw_in
+from .slots import Slots
+from .state import Held, model_state
+from .values import encode
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Layer,
+    optimizer: Any = None,
+    *,
+    scaler: paddle.amp.GradScaler | None = None,
+    extra: Any = None,
+) -> None:
+    """Save a checkpoint, which replaces any in `folder` only once it is complete.
+
+    Call it on every rank, between steps. Each writes part of what it holds, and gathers nothing.
+    It waits for any other save into `folder`.
+
+    Args:
+        folder: One that all ranks see.
+        model: Wrapped by fleet or not.
+        optimizer: Its state and its learning-rate schedule's are saved too.
+        scaler: Likewise.
+        extra: Anything that JSON can hold, such as the step; also tuples, keys that are not
+            strings, and the states of random generators. Tensors and arrays come back as lists.
+            Rank 0's is saved.
+
+    Raises:
+        CheckpointError: On every rank, if any failed.
+    """
+    job = Job("save", folder, model, optimizer, scaler)
+
+    def collect() -> tuple[dict[str, Held], dict[str, _Offer], dict[str, Any]]:
+        held = model_state(model, job.topology)
+        _require_values(held)
+        held |= Slots(job.progress.optimizers, held).by_key()
+        offers = {key: _offer(one) for key, one in held.items()}
+        return held, offers, job.progress.state() | {"extra": encode("extra", extra)}
+
+    held, offers, state = job.together(collect)
+    names, all_offers = zip(*job.gather((uuid.uuid4().hex, offers)), strict=True)
+    writers, rank = _share_out(all_offers), job.topology.world.rank
+    shards = [f"shards-{names[0]}/rank-{each}.safetensors" for each in range(len(names))]
+
+    def write() -> tuple[int, dict[str, Stored]]:
+        own = {key: one for key, one in held.items() if writers[key, one.piece] == rank}
+        parts = {key: (one.piece, arrays.read(one.tensor)) for key, one in own.items()}
+        return write_shard(job.folder, shards[rank], parts)
+
+    with ExitStack() as stack:
+        job.on_first_rank(lambda: stack.enter_context(claimed(job.folder)))
+        sizes, entries = zip(*job.gather(job.together(write)), strict=True)
+        tensors = defaultdict(list)
+        for key, stored in (item for of_shard in entries for item in of_shard.items()):
+            tensors[key].append(stored)
+        manifest = Manifest(dict(zip(shards, sizes, strict=True)), tensors, state)
+        job.on_first_rank(lambda: commit(job.folder, manifest))
+        job.on_first_rank(stack.close)
+
+
+class _Offer(NamedTuple):
+    piece: Piece
+    dtype: str
+    checksum: int | None  # Only where copies may differ.
+
+
+def _offer(held: Held) -> _Offer:
+    checksum = checksum_of(arrays.read(held.tensor)) if held.may_differ else None
+    return _Offer(held.piece, dtype_name(held.tensor), checksum)
+
+
+def _require_values(of_model: dict[str, Held]) -> None:
+    for key, held in of_model.items():
+        if isinstance(held.tensor, Tensor) and held.size > 0 and not has_values(held.tensor):
+            raise CheckpointError(f"{key} was made under LazyGuard, and has no values yet")
+
+
+def _share_out(all_offers: tuple[dict[str, _Offer], ...]) -> dict[tuple[str, Piece], int]:
+    """Give each piece to the least burdened of the ranks that hold it. All come to one result."""
+    holders: dict[str, dict[_Offer, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, offers in enumerate(all_offers):
+        for key, offer in offers.items():
+            holders[key][offer].append(rank)
+    burdens: Counter[int] = Counter()
+    writers = {}
+    for key, of_key in holders.items():
+        _require_one_tensor(key, list(of_key))
+        for offer, ranks in of_key.items():
+            writer = writers[key, offer.piece] = min(ranks, key=burdens.__getitem__)
+            burdens[writer] += math.prod(offer.piece.own_shape())
+    return writers
+
+
+def _require_one_tensor(key: str, offers: list[_Offer]) -> None:
+    pieces, dtypes = {offer.piece for offer in offers}, {offer.dtype for offer in offers}
+    if flaw := flaw_in(pieces):
+        raise CheckpointError(f"the ranks' parts of {key} do not make one tensor: {flaw}")
+    if len(dtypes) > 1:
+        raise CheckpointError(f"{key} has the types {sorted(dtypes)} on different ranks")
+    if len(pieces) < len(offers):
+        raise CheckpointError(f"{key} differs between ranks, in a way that is not known")
