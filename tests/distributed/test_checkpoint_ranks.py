@@ -47,6 +47,14 @@ def slots_of_other_shapes_resume_in_any_layout(folder, group, rank):
             np.testing.assert_allclose(own, expected, rtol=1e-4, atol=1e-6, err_msg=name)
 
 
+def add_buffer(experts, name, values):
+    if paddle.__version__.startswith("2."):  # It cannot mark a buffer as one rank's own.
+        setattr(experts, name, experts.create_parameter([len(values)]))
+        getattr(experts, name).set_value(np.float32(values))
+    else:
+        experts.register_buffer(name, to_tensor(values, "float32"))
+
+
 def numbered(group, runs):
     """Experts that are placed in these runs, with a buffer, and whose values are their ids."""
     placement = Placement(ranks_of("group", group), runs)
@@ -54,14 +62,15 @@ def numbered(group, runs):
         experts = Experts(2, 2, 5)
     ids = np.float32(placement.local_experts)
     experts.up_weight.set_value(np.ones(experts.up_weight.shape, "float32") * ids[:, None, None])
-    experts.register_buffer("scales", to_tensor(ids))
+    add_buffer(experts, "scales", ids)
     return experts
 
 
 def uneven_shares_and_buffers_keep_their_experts(folder, group, rank):
     save_checkpoint(folder, numbered(group, [range(4), range(4, 5)]))
     for experts in (numbered(group, [range(2), range(2, 5)]), numbered(None, [range(5)])):
-        experts.scales.zero_(), experts.up_weight.detach().zero_()
+        experts.scales.detach().zero_()
+        experts.up_weight.detach().zero_()
         load_checkpoint(folder, experts)
         assert experts.scales.tolist() == experts.up_weight[:, 1, 1].tolist()
         assert experts.scales.tolist() == list(experts.local_experts)
@@ -83,7 +92,7 @@ def parts_that_make_no_whole_are_refused(folder, group, rank):
     moe.experts.up_weight.stop_gradient = rank == 1
     with pytest.raises(CheckpointError, match=r"up_weight/moment1 .*no piece holds 2 to 4"):
         save_checkpoint(folder, moe, optimizer)
-    moe.experts.register_buffer("tally", paddle.full([3], rank))
+    add_buffer(moe.experts, "tally", [rank] * 3)
     with pytest.raises(CheckpointError, match=r"experts\.tally differs between ranks"):
         save_checkpoint(folder, moe)
     with pytest.raises(CheckpointError, match=r"weight .* the shapes \[\[2, 1\], \[2, 2\]\]"):

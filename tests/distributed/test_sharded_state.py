@@ -11,7 +11,6 @@ from support.ranks import on_ranks
 
 from paddle_moe import ExpertList, Experts, MoE, RouterOptions, fmoe
 from paddle_moe.adapters.experts import LocalExperts
-from paddle_moe.dispatch.placement import Placement
 from paddle_moe.ops.ranks import ranks_of
 
 HAS_SHARDED_STATE = hasattr(nn.Layer, "sharded_state_dict")
@@ -21,20 +20,17 @@ EXPERTS = 6
 def new_job(group):
     """Return the state to save, and the experts' weights and moments with the ids they hold."""
     ranks = ranks_of("group", group)
-    placement = Placement.in_order(EXPERTS, ranks)
-    own = placement.local_experts
-    with (
-        mock.patch("paddle_moe.experts.fused.place_experts", return_value=placement),
-        mock.patch("paddle_moe.experts.listed.place_experts", return_value=placement),
-        mock.patch("paddle_moe.adapters.experts.place_experts", return_value=placement),
-    ):
-        fused = MoE(2, 3, EXPERTS, 2, bias=True, router=RouterOptions(selection_bias=True))
-        listed = ExpertList(lambda _: nn.Linear(1, 2, bias_attr=False), EXPERTS)
-        from_zero = LocalExperts([nn.Linear(1, 2, bias_attr=False) for _ in own], ranks)
+    options = RouterOptions(selection_bias=True)
+    fused = MoE(2, 3, EXPERTS, 2, bias=True, router=options, ep_group=group)
+    listed = ExpertList(lambda _: nn.Linear(1, 2, bias_attr=False), EXPERTS, ep_group=group)
+    from_zero = LocalExperts(
+        [nn.Linear(1, 2, bias_attr=False) for _ in range(4 // ranks.size)], ranks
+    )
     model = nn.Sequential(fused, listed, from_zero)
-    ids = {p.name: list(own) for p in fused.experts.parameters()}
+    ids = {p.name: list(fused.experts.local_experts) for p in fused.experts.parameters()}
     for bank in (listed, from_zero):
-        ids |= {layer.weight.name: [e] for e, layer in zip(own, bank.layers(), strict=True)}
+        own = zip(bank.local_experts, bank.layers(), strict=True)
+        ids |= {layer.weight.name: [expert] for expert, layer in own}
 
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
     sum(p.sum() for p in model.parameters()).backward()
