@@ -107,9 +107,15 @@ class MoE(WithAuxLoss, PlannedLayer):
         Args:
             folder_or_hub_name: A folder with `config.json` and safetensors files, or a model's name
                 on the hub, from which only the files that hold this block are fetched.
-            layer: The index of the transformer layer.
-            dtype: The type to give the parameters.
+            layer: The index of the transformer layer. Those for multi-token prediction follow the
+                last.
+            dtype: The type to give the parameters. A router that the model keeps in float32 is
+                not made narrower.
             ep_group: The ranks to spread the experts over. Each reads only its own.
+
+        Raises:
+            ValueError: If a setting cannot be followed, or a tensor of the block is missing,
+                unknown or at odds with the configuration.
         """
         return load_block(cls, folder_or_hub_name, layer, dtype, ep_group)
 

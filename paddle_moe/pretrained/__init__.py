@@ -1,5 +1,5 @@
 """Open models' MoE blocks. Not public: use `MoE.from_pretrained`."""
 
-from .block import load_block
+from .load import load_block
 
 __all__ = ["load_block"]

@@ -1,185 +1,163 @@
-"""Building an `MoE` from one block of an open model."""
+"""Finding one layer's MoE block in a model's files, and checking that all of it is understood."""
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
-import os
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 
-from .._paddle import arrays
-from .._paddle.arrays import Array
-from .._paddle.fleet import Group
-from .._paddle.tensors import dtype_name
-from ..checks import require_choice, require_count
-from ..experts import Experts
-from ..experts.bank import place_experts
-from ..experts.shared import SharedExpertOptions
-from .families import FAMILIES, Family
+from ..checks import require_count
+from .arithmetic import Sizes, arithmetic_of, expects_shared_expert, require_sizes
+from .families import Family, family_of
 from .files import ModelFiles
-from .quantised import has_weight, read_weight, require_readable
+from .formats import Weight, open_weight, require_readable, weight_key
+from .weight_map import Shape, WeightMap, closest_map
 
-Layer = TypeVar("Layer", bound=nn.Layer)
-
-_GATED = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
-_STANDARD = ("gate_proj", "up_proj", "down_proj")
+_MOST_LAYERS = 2**31 - 1
 
 
-def load_block(
-    kind: type[Layer],
-    folder_or_hub_name: str | os.PathLike[str],
-    layer: int,
-    dtype: str,
-    ep_group: Group | None,
-) -> Layer:
-    """See `MoE.from_pretrained`."""
-    require_choice("dtype", dtype, ("float16", "bfloat16", "float32", "float64"))
-    files = ModelFiles(folder_or_hub_name)
-    try:
-        block = _Block(files, layer)
-        options, top_k = block.family.options(files.config), block.top_k()
-    except KeyError as error:
-        raise ValueError(f"the config.json of {files.name} lacks {error}") from error
-    router = block.read(f"{block.router}.weight")
-    num_experts, d_model = router.shape
-    d_hidden = len(
-        block.expert(place_experts(num_experts, ep_group).local_experts[0])["down_weight"]
-    )
-    shared = block.shared()
-    gate = block.family.shared_gate
-    shared_options = shared and SharedExpertOptions(len(shared["down_weight"]), gate is not None)
+class Block:
+    """A block whose tensors are all there, all known, and agree with the configuration.
 
-    default_dtype = paddle.get_default_dtype()
-    paddle.set_default_dtype(dtype)
-    try:
-        with paddle.LazyGuard():
-            moe = kind(
-                *(d_model, d_hidden, num_experts, top_k, block.activation()),
-                bias=block.family.like_gpt_oss,
-                ep_group=ep_group,
-                router=options,
-                shared=shared_options or None,
-            )
-    finally:
-        paddle.set_default_dtype(default_dtype)
+    Args:
+        files: The model.
+        layer: The index of the transformer layer.
+        choose_experts: Given their number, returns the experts to open. The others may be missing.
 
-    _write("the router's weight", moe.router.weight, router.T)
-    if options.bias:
-        _write("the router's bias", moe.router.bias, block.read(f"{block.router}.bias"))
-    if options.selection_bias:
-        bias = block.read(block.present(block.family.selection_bias))
-        _write("the selection bias", moe.router.selection_bias, bias.reshape(-1))
-    _fill(moe.experts, map(block.expert, moe.experts.local_experts))
-    if moe.shared is not None:
-        _fill(moe.shared.expert, [shared])
-    if moe.shared is not None and moe.shared.gate is not None:
-        _write("the shared expert's gate", moe.shared.gate.weight, block.read(f"{gate}.weight").T)
-    return moe
+    Attributes:
+        name: For messages.
+        weight_map: That of the files.
+        weights: The opened weights, by their keys in the map.
+    """
 
+    def __init__(
+        self, files: ModelFiles, layer: int, choose_experts: Callable[[int], Sequence[int]]
+    ) -> None:
+        self._files, self.name = files, f"layer {layer} of {files.name}"
+        family = family_of(files.config)
+        require_readable(files.config)
+        self.arithmetic = arithmetic_of(files.config, family)
+        self._root = _find_root(files, family, layer)
+        self._keys = [key for key in files.shards.shard_of if key.startswith(self._root)]
+        self.weight_map = self._choose_map(family)
+        self.weights: dict[str, Weight] = {}
 
-class _Block:
-    """One layer's MoE block in a model's files. Keys are relative to it."""
+        d_model, num_experts = self._matrix_shape("router.weight", [])
+        self._experts = choose_experts(num_experts) or [0]  # The width must come from one.
+        for piece in self.weight_map.pieces(self._experts):
+            self._open(piece.key)
+        self._require_no_others(num_experts)
 
-    def __init__(self, files: ModelFiles, layer: int) -> None:
-        self._files, config = files, files.config
-        if not isinstance(config["model_type"], str) or config["model_type"] not in FAMILIES:
+        d_hidden, _ = self._matrix_shape("experts.down_weight", self._experts)
+        d_shared = 0
+        if "shared.expert.down_weight" in self.weight_map.parameters:
+            d_shared, _ = self._matrix_shape("shared.expert.down_weight", [])
+        if d_shared == 0:  # Transformers saves empty tensors for a shared expert that is not there.
+            self.weight_map = self.weight_map.without("shared.")
+        self.sizes = Sizes(d_model, d_hidden, num_experts, d_shared)
+        require_sizes(files.config, family, self.sizes)
+        if self._has_wider_router():
+            router = dataclasses.replace(self.arithmetic.router, keep_float32=True)
+            self.arithmetic = self.arithmetic._replace(router=router)
+
+    def require_shapes(self, parameters: Mapping[str, Tensor]) -> None:
+        """Raise ValueError unless each opened weight fits the state dict of an `MoE`."""
+        for stored, key, _, slot in self.weight_map.pieces(self._experts):
+            shape = parameters[stored.parameter].shape
+            wanted = stored.shape_for(shape if slot is ... else shape[1:])
+            wanted = (self.sizes.num_experts, *wanted) if stored.is_stacked else wanted
+            if (found := self.weights[key].shape) != wanted:
+                raise ValueError(
+                    f"{self._root}{key} of {self._files.name} has shape {list(found)}, and should "
+                    f"have {list(wanted)}"
+                )
+
+    def _choose_map(self, family: Family) -> WeightMap:
+        listed = self._files.shards.shard_of
+        names = [weight_key(key, listed).removeprefix(self._root) for key in self._keys]
+        weight_map = closest_map(family.maps, names)
+        present = {s.parameter for s in weight_map.entries if any(map(s.matches, names))}
+        if not present and "down_proj.weight" in names:
+            raise ValueError(f"{self.name} is dense: it has no experts")
+        if not self.arithmetic.router.selection_bias:
+            weight_map = weight_map.without("router.selection_bias")
+        has_shared = any(name.startswith("shared.expert.") for name in present)
+        if has_shared or expects_shared_expert(self._files.config, family):
+            return weight_map
+        return weight_map.without("shared.")
+
+    def _open(self, key: str) -> Weight:
+        if key not in self.weights:
+            weight = open_weight(self._files.shards, self._root + key, self._files.config)
+            if weight is None:
+                raise ValueError(f"{self._files.name} lacks the tensor {self._root}{key}")
+            self.weights[key] = weight
+        return self.weights[key]
+
+    def _require_no_others(self, num_experts: int) -> None:
+        shards = self._files.shards
+        shards.require_listed(self._root)
+        used = {key for weight in self.weights.values() for key in weight.keys}
+        unopened = {piece.key for piece in self.weight_map.pieces(range(num_experts))}
+        unopened -= self.weights.keys()
+        others = [
+            key
+            for key in self._keys
+            if key not in used
+            and weight_key(key, shards.shard_of).removeprefix(self._root) not in unopened
+        ]
+        if others:
+            more = f" and {len(others) - 1} more tensors" if others[1:] else ""
             raise ValueError(
-                f"{files.name} is of the unknown family {config['model_type']!r}; the known ones "
-                f"are {', '.join(FAMILIES)}"
+                f"{self._files.name} holds {others[0]}{more}, for which a block of this family and "
+                "configuration has no place"
             )
-        self.family: Family = FAMILIES[config["model_type"]]
-        require_readable(files)
-        if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
-            raise TypeError(f"layer must be an integer, got {layer!r}")
-        num_layers = require_count("num_hidden_layers", config["num_hidden_layers"], 2**31 - 1)
-        if not 0 <= layer < num_layers:
-            raise ValueError(f"layer {layer} is out of range: {files.name} has {num_layers} layers")
 
-        # A model that was saved without its head has no "model.".
-        roots = [f"{top}layers.{layer}.{b}." for top in ("model.", "") for b in self.family.blocks]
-        self._root: str = next((root for root in roots if files.keys(root)), roots[0])
-        if self._root + "up_proj.weight" in files:
-            raise ValueError(f"layer {layer} of {files.name} is dense: it has no experts")
-        weight = self.present(f"{name}.weight" for name in self.family.router)
-        self.router: str = weight.removesuffix(".weight")
-        if config.get("use_bias"):
-            raise ValueError(f"{files.name} sets use_bias, which cannot be read")
-
-    def present(self, keys: Iterable[str]) -> str:
-        """Return the first of the keys that is there, or else the first."""
-        keys = list(keys)
-        return next((key for key in keys if has_weight(self._files, self._root + key)), keys[0])
-
-    def read(self, key: str, expert: int | None = None) -> Array:
-        return read_weight(self._files, self._root + key, expert)
-
-    def top_k(self) -> int:
-        config, names = self._files.config, self.family.top_k
-        return config[next((name for name in names if name in config), names[0])]
-
-    def activation(self) -> str:
-        config = self._files.config
-        if not self.family.like_gpt_oss:
-            return _GATED[require_choice("hidden_act", config.get("hidden_act", "silu"), _GATED)]
-        if config.get("swiglu_limit", 7) != 7:
-            raise ValueError(f"swiglu_limit must be 7, got {config['swiglu_limit']!r}")
-        return "clamped_swiglu"
-
-    def expert(self, expert: int) -> dict[str, Array]:
-        """Return one expert's values, as `Experts` names and shapes them."""
-        up_key, down_key = (
-            self.present(self.family.stacked_up),
-            self.present(self.family.stacked_down),
+    def _matrix_shape(self, parameter: str, experts: Sequence[int]) -> Shape:
+        """Return `[in, out]`."""
+        stored, weight = next(
+            (piece.stored, self._open(piece.key))
+            for piece in self.weight_map.pieces(experts)
+            if piece.stored.parameter == parameter
         )
-        if not has_weight(self._files, self._root + up_key):
-            return self._separate(f"experts.{expert}", self.family.projections)
-        up, down = self.read(up_key, expert), self.read(down_key, expert)
-        if not self.family.like_gpt_oss:
-            return {"up_weight": up.T, "down_weight": down.T}
-        return {
-            "up_weight": _gate_half_first(up),
-            "down_weight": down,
-            "up_bias": _gate_half_first(self.read(f"{up_key}_bias", expert)),
-            "down_bias": self.read(f"{down_key}_bias", expert),
+        if len(weight.shape) != (num_axes := 2 + stored.is_stacked):
+            raise ValueError(
+                f"{weight.key} of {self._files.name} has shape {list(weight.shape)}, and should "
+                f"have {num_axes} axes"
+            )
+        return weight.shape[:-3:-1] if stored.out_in else weight.shape[-2:]
+
+    def _has_wider_router(self) -> bool:
+        """Say whether the files keep the router in float32 beside narrower experts."""
+        types = {
+            piece.stored.parameter: self.weights[piece.key].type_name
+            for piece in self.weight_map.pieces(self._experts)
         }
-
-    def shared(self) -> dict[str, Array]:
-        """Return the shared expert's values, or nothing if there is none."""
-        name = self.family.shared
-        if name is None or not self._files.keys(f"{self._root}{name}."):
-            return {}
-        values = self._separate(name, _STANDARD)
-        return values if values["down_weight"].size else {}
-
-    def _separate(self, name: str, projections: tuple[str, ...]) -> dict[str, Array]:
-        gate, up, down = (self.read(f"{name}.{projection}.weight") for projection in projections)
-        return {"up_weight": np.concatenate([gate, up]).T, "down_weight": down.T}
+        return types["router.weight"] == "F32" and types["experts.up_weight"] not in ("F32", "F64")
 
 
-def _gate_half_first(values: Array) -> Array:
-    return np.concatenate([values[..., ::2], values[..., 1::2]], -1)
+def _find_root(files: ModelFiles, family: Family, layer: int) -> str:
+    """Return what the keys of the layer's block start with."""
+    if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
+        raise TypeError(f"layer must be an integer, got {layer!r}")
+    config = files.config
+    num_layers = require_count("num_hidden_layers", config.get("num_hidden_layers"), _MOST_LAYERS)
+    extra = 0
+    if family.prediction_layers and layer >= num_layers:
+        extra = config.get("num_nextn_predict_layers", "num_mtp_layers", default=1) or 0
+        extra = extra and require_count("num_nextn_predict_layers", extra, _MOST_LAYERS)
+    if not 0 <= layer < num_layers + extra:
+        also = f", and {extra} for multi-token prediction" if extra else ""
+        raise ValueError(
+            f"layer {layer} is out of range: {files.name} has {num_layers} layers{also}"
+        )
 
-
-def _fill(experts: Experts, of_each: Iterable[dict[str, Array]]) -> None:
-    parameters = dict(experts.named_parameters())
-    stacks = {name: np.empty(p.shape, dtype_name(p)) for name, p in parameters.items()}
-    for index, values in enumerate(of_each):
-        for name, stack in stacks.items():
-            _require_shape(f"an expert's {name}", values[name], stack.shape[1:])
-            stack[index] = values[name].astype(stack.dtype)
-    for name, parameter in parameters.items():
-        arrays.write(parameter, stacks.pop(name))
-
-
-def _write(name: str, tensor: Tensor, values: Array) -> None:
-    _require_shape(name, values, tensor.shape)
-    arrays.write(tensor, np.array(values))
-
-
-def _require_shape(name: str, values: Array, shape: Iterable[int]) -> None:
-    if list(values.shape) != list(shape):
-        raise ValueError(f"{name} has shape {list(values.shape)}, and should have {list(shape)}")
+    roots = [f"{top}layers.{layer}.{name}." for top in family.prefixes for name in family.blocks]
+    found = [root for root in roots if any(key.startswith(root) for key in files.shards.shard_of)]
+    if not found:
+        raise ValueError(f"{files.name} lacks layer {layer}: no tensor starts with {roots[0]}")
+    if len(found) > 1:
+        raise ValueError(f"{files.name} holds layer {layer} twice, as {found[0]} and {found[1]}")
+    return found[0]

@@ -1,104 +1,143 @@
-"""A model's files, in a folder or on the hub. A shard is fetched and opened only when needed."""
+"""A model's files, in a folder or on the hub, chosen as Transformers chooses them."""
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import ml_dtypes
-import numpy as np
 from huggingface_hub.errors import EntryNotFoundError
-from safetensors import SafetensorError, safe_open
 
-from .._paddle.arrays import Array
+from .config import Config
+from .shards import Shards, read_header
 
-_SINGLE = "model.safetensors"
-_INDEX = f"{_SINGLE}.index.json"
-_DTYPES = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "U8": np.uint8,
-}
+CONFIG = "config.json"
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+_LFS_POINTER = b"version https://git-lfs"
+_WEIGHT_SUFFIXES = ("safetensors", "bin", "pt", "pth", "pdparams", "gguf", "onnx", "h5", "msgpack")
+_WEIGHT_FILES = [f"*.{suffix}{end}" for suffix in _WEIGHT_SUFFIXES for end in ("", ".index*.json")]
 
 
 class ModelFiles:
-    """The configuration, and each tensor as a map of its file, which is read only where indexed."""
+    """One model. From the hub, a file is fetched when it is first needed.
 
-    def __init__(self, folder_or_hub_name: str | os.PathLike[str]) -> None:
+    Attributes:
+        name: The folder or the name on the hub.
+        is_local: Whether it is a folder.
+        config: Its settings.
+        index: The name of the file that lists the shards, or None if there is one shard.
+        shards: Its tensors.
+    """
+
+    def __init__(self, argument: str, folder_or_hub_name: str | os.PathLike[str]) -> None:
         if not isinstance(folder_or_hub_name, str | os.PathLike):
-            raise TypeError(
-                f"folder_or_hub_name must be a path or a name, got {folder_or_hub_name!r}"
-            )
+            raise TypeError(f"{argument} must be a path or a name, got {folder_or_hub_name!r}")
         self.name = os.fspath(folder_or_hub_name)
-        self._is_local = Path(self.name).is_dir()
-        if not self._is_local and (
+        self.is_local = Path(self.name).is_dir()
+        if not self.is_local and (
             not isinstance(folder_or_hub_name, str) or self.name.startswith(("/", ".", "~"))
         ):
             raise FileNotFoundError(f"there is no folder {self.name}")
-        self._headers: dict[str, tuple[Path, int, dict[str, Any]]] = {}
-        self.config = self._json("config.json")
+        if self._has(_ADAPTER):
+            raise ValueError(
+                f"{self.name} holds an adapter ({_ADAPTER}), which Transformers would apply: merge "
+                "it into the weights first, or move it away"
+            )
+        self.config = Config(self.name, self.json(CONFIG))
+        weights = self._choose_weights()
+        self.index = weights if weights.endswith(".json") else None
+        if self.index is None:
+            shard_of = dict.fromkeys(read_header(self.path(weights)).entries, weights)
+        else:
+            shard_of = self._read_index(weights)
+        self.shards = Shards(shard_of, self.path)
+
+    def path(self, name: str) -> Path:
+        """Return where one of its files is on this machine."""
+        path = self._fetch(name)
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ValueError(
+                    f"{path} is a git-lfs pointer, not the file itself: run `git lfs pull` there"
+                )
+        return path
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Return the content of one of its files."""
+        content = (path := self.path(name)).read_bytes()
         try:
-            self._shard_of: dict[str, str] = self._json(_INDEX)["weight_map"]
-        except KeyError:
-            raise ValueError(f"the {_INDEX} of {self.name} lacks 'weight_map'") from None
-        except FileNotFoundError:
-            self._shard_of = dict.fromkeys(self._header(_SINGLE)[2], _SINGLE)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._shard_of
-
-    def keys(self, prefix: str) -> list[str]:
-        """Return the keys that start with `prefix`."""
-        return [key for key in self._shard_of if key.startswith(prefix)]
-
-    def __getitem__(self, key: str) -> Array:
-        if key not in self._shard_of:
-            raise ValueError(f"{self.name} lacks the tensor {key}")
-        path, start, header = self._header(self._shard_of[key])
-        if key not in header:
-            raise ValueError(f"the shard {path} lacks {key}, which the index puts there")
-        entry = header[key]
-        if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"{key} is quantised as {entry['dtype']}, which cannot be read")
-        # The library's own reader has no FP8 type for NumPy.
-        offset = start + entry["data_offsets"][0]
-        return np.memmap(path, _DTYPES[entry["dtype"]], "r", offset, tuple(entry["shape"]))
-
-    def _header(self, shard: str) -> tuple[Path, int, dict[str, Any]]:
-        if shard not in self._headers:
-            path = self._path(shard)
-            try:
-                safe_open(path, "numpy")  # Checks the header against the file.
-            except SafetensorError as error:
-                raise ValueError(f"the shard {path} is damaged or cut short: {error}") from error
-            with path.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                self._headers[shard] = path, file.tell(), header
-        return self._headers[shard]
-
-    def _json(self, name: str) -> dict[str, Any]:
-        path = self._path(name)
-        try:
-            content = json.loads(path.read_bytes())
+            parsed = json.loads(content)
         except ValueError as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
+        if not isinstance(parsed, dict):
             raise ValueError(f"{path} must hold a JSON object")
-        return content
+        return parsed
 
-    def _path(self, name: str) -> Path:
-        missing = FileNotFoundError(f"{self.name} lacks the file {name}")
-        if self._is_local:
+    def companions(self) -> dict[str, Path]:
+        """Return the tokenizer's files and such: all but weights and the folders that hold them."""
+        top = Path(
+            self.name
+            if self.is_local
+            else huggingface_hub.snapshot_download(self.name, ignore_patterns=_WEIGHT_FILES)
+        )
+        found: dict[str, Path] = {}
+        for folder, inner, names in os.walk(top):
+            inner[:] = [name for name in inner if not name.startswith(".")]
+            weights = {name for kind in _WEIGHT_FILES for name in fnmatch.filter(names, kind)}
+            if weights and Path(folder) != top:
+                inner.clear()
+                continue
+            paths = [Path(folder, name) for name in names if name not in weights]
+            found |= {path.relative_to(top).as_posix(): path for path in paths}
+        return {name: path for name, path in sorted(found.items()) if name != CONFIG}
+
+    def _choose_weights(self) -> str:
+        if (named := self.config.whole.get("transformers_weights")) is not None:
+            return _require_inner(f"transformers_weights in {self.config.name}", named)
+        if self._has(_SINGLE):
+            return _SINGLE
+        try:
+            self._fetch(_INDEX)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} lacks the file {_SINGLE}, and {_INDEX} too; only safetensors can be "
+                "read"
+            ) from error
+        return _INDEX
+
+    def _read_index(self, name: str) -> dict[str, str]:
+        shard_of = self.json(name).get("weight_map")
+        if not isinstance(shard_of, dict):
+            raise ValueError(f"the {name} of {self.name} lacks 'weight_map'")
+        for shard in shard_of.values():
+            _require_inner(f"a shard in the {name} of {self.name}", shard)
+        return shard_of
+
+    def _has(self, name: str) -> bool:
+        try:
+            self._fetch(name)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _fetch(self, name: str) -> Path:
+        missing = f"{self.name} lacks the file {name}"
+        if self.is_local:
             if not Path(self.name, name).is_file():
-                raise missing
+                raise FileNotFoundError(missing)
             return Path(self.name, name)
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name))
         except EntryNotFoundError as error:
             raise FileNotFoundError(f"{missing}: {error}") from error
+
+
+def _require_inner(what: str, name: object) -> str:
+    """An export writes under these names, so none may lead out of its folder."""
+    if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
+        raise ValueError(f"{what} must name a file within the model's folder, got {name!r}")
+    return name
