@@ -97,7 +97,8 @@ def _in_other_words(arithmetic: Arithmetic) -> dict[str, Any]:
         **dict.fromkeys(("scoring_func", "moe_gate_act"), router.scoring),
         **dict.fromkeys(("norm_topk_prob", "moe_norm_gate_logits"), router.renormalize),
         **dict.fromkeys(("use_routing_bias", "moe_use_aux_free"), router.selection_bias),
-        **dict.fromkeys(("use_bias", "mlp_bias"), arithmetic.bias),
+        # Where the experts always have biases, these speak of other layers.
+        **dict.fromkeys(() if arithmetic.bias else ("use_bias", "mlp_bias"), False),
         **dict.fromkeys(("swiglu_alpha", "swiglu_limit"), None),
         "topk_method": "noaux_tc" if router.selection_bias else "greedy",
         "routed_scaling_factor": router.scale,

@@ -40,7 +40,10 @@ class Block:
         require_readable(files.config)
         self.arithmetic = arithmetic_of(files.config, family)
         self._root = _find_root(files, family, layer)
-        self._keys = [key for key in files.shards.shard_of if key.startswith(self._root)]
+        listed = files.shards.shard_of
+        self._keys = [key for key in listed if key.startswith(self._root)]
+        # For each of those, the weight that it is part of, as the map would name it.
+        self._names = [weight_key(key, listed).removeprefix(self._root) for key in self._keys]
         self.weight_map = self._choose_map(family)
         self.weights: dict[str, Weight] = {}
 
@@ -75,8 +78,7 @@ class Block:
                 )
 
     def _choose_map(self, family: Family) -> WeightMap:
-        listed = self._files.shards.shard_of
-        names = [weight_key(key, listed).removeprefix(self._root) for key in self._keys]
+        names = self._names
         weight_map = closest_map(family.maps, names)
         present = {s.parameter for s in weight_map.entries if any(map(s.matches, names))}
         if not present and "down_proj.weight" in names:
@@ -92,21 +94,22 @@ class Block:
         if key not in self.weights:
             weight = open_weight(self._files.shards, self._root + key, self._files.config)
             if weight is None:
-                raise ValueError(f"{self._files.name} lacks the tensor {self._root}{key}")
+                entries = self.weight_map.entries
+                unknown = (n for n in self._names if not any(s.matches(n) for s in entries))
+                hint = next((f", and holds the unknown {name}" for name in unknown), "")
+                raise ValueError(f"{self._files.name} lacks the tensor {self._root}{key}{hint}")
             self.weights[key] = weight
         return self.weights[key]
 
     def _require_no_others(self, num_experts: int) -> None:
-        shards = self._files.shards
-        shards.require_listed(self._root)
+        self._files.shards.require_listed(self._root)
         used = {key for weight in self.weights.values() for key in weight.keys}
         unopened = {piece.key for piece in self.weight_map.pieces(range(num_experts))}
         unopened -= self.weights.keys()
         others = [
             key
-            for key in self._keys
-            if key not in used
-            and weight_key(key, shards.shard_of).removeprefix(self._root) not in unopened
+            for key, name in zip(self._keys, self._names, strict=True)
+            if key not in used and name not in unopened
         ]
         if others:
             more = f" and {len(others) - 1} more tensors" if others[1:] else ""

@@ -79,9 +79,8 @@ def test_a_setting_in_quotes_is_named(tmp_path, key):
 def test_other_libraries_settings_are_taken_where_they_agree(tmp_path):
     settings = {"scoring_func": "softmax", "moe_use_aux_free": True, "moe_capacity": [64, 64, 64]}
     settings |= {"num_experts_per_tok": None, "n_group": None, "moe_expert_capacity_factor": 0.0}
-    assert (
-        MoE.from_pretrained(write_model(tmp_path, "ernie4_5_moe", **settings), 0).router.top_k == 2
-    )
+    for family, more in [("ernie4_5_moe", settings), ("gpt_oss", {"use_bias": False})]:
+        assert MoE.from_pretrained(write_model(tmp_path, family, **more), 0).router.top_k == 2
 
 
 @pytest.mark.parametrize(("family", "renormalizes"), [("qwen2_moe", False), ("qwen3_next", True)])
@@ -114,6 +113,12 @@ def zeros(*shape, dtype="float32"):
         ("deepseek_v3", "gate.e_score", {}, "lacks the tensor .*e_score_correction_bias"),
         ("gpt_oss", "experts.down_proj_bias", {}, "lacks the tensor .*down_proj_bias"),
         ("qwen3_moe", "experts.5.up", {}, "lacks the tensor .*experts.5.up_proj"),
+        (
+            "qwen3_moe",
+            "experts.5.up",
+            {"odd": zeros(1)},
+            "up_proj.weight, and holds the unknown odd",
+        ),
         ("qwen3_moe", "", {}, "lacks layer 0: no tensor starts with model.layers.0.mlp"),
         ("qwen3_moe", "", {"down_proj.weight": zeros(2, 2)}, "layer 0 of .* is dense"),
         *(
