@@ -5,6 +5,7 @@ from . import moved, ops, parallel  # noqa: F401
 from .experts import ExpertList, Experts, SharedExpertOptions
 from .layer import MoE
 from .ops.router import Routing
+from .pretrained import export_pretrained
 from .routing.aux_loss import set_aux_loss_scale
 from .routing.monitor import RoutingMonitor, RoutingStats
 from .routing.options import RouterOptions
@@ -21,6 +22,7 @@ __all__ = [
     "RoutingMonitor",
     "RoutingStats",
     "SharedExpertOptions",
+    "export_pretrained",
     "ops",
     "parallel",
     "set_aux_loss_scale",

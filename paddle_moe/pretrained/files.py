@@ -42,6 +42,7 @@ class ModelFiles:
             not isinstance(folder_or_hub_name, str) or self.name.startswith(("/", ".", "~"))
         ):
             raise FileNotFoundError(f"there is no folder {self.name}")
+        self._fetched: dict[str, Path] = {}  # Each call to the hub is a request, even if cached.
         if self._has(_ADAPTER):
             raise ValueError(
                 f"{self.name} holds an adapter ({_ADAPTER}), which Transformers would apply: merge "
@@ -93,7 +94,8 @@ class ModelFiles:
                 continue
             paths = [Path(folder, name) for name in names if name not in weights]
             found |= {path.relative_to(top).as_posix(): path for path in paths}
-        return {name: path for name, path in sorted(found.items()) if name != CONFIG}
+        own = {CONFIG, self.index, *self.shards.shard_of.values()}
+        return {name: path for name, path in sorted(found.items()) if name not in own}
 
     def _choose_weights(self) -> str:
         if (named := self.config.whole.get("transformers_weights")) is not None:
@@ -130,10 +132,12 @@ class ModelFiles:
             if not Path(self.name, name).is_file():
                 raise FileNotFoundError(missing)
             return Path(self.name, name)
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name))
-        except EntryNotFoundError as error:
-            raise FileNotFoundError(f"{missing}: {error}") from error
+        if name not in self._fetched:
+            try:
+                self._fetched[name] = Path(huggingface_hub.hf_hub_download(self.name, name))
+            except EntryNotFoundError as error:
+                raise FileNotFoundError(f"{missing}: {error}") from error
+        return self._fetched[name]
 
 
 def _require_inner(what: str, name: object) -> str:

@@ -79,17 +79,21 @@ class RouterOptions:
             raise ValueError("bias_update_rate needs selection_bias=True")
 
 
+def renormalizes(options: RouterOptions, top_k: int) -> bool:
+    """Say whether a token's scores are scaled to sum to 1."""
+    if options.renormalize is None:
+        return top_k > 1 and options.scoring != "logits"
+    return options.renormalize
+
+
 @functools.lru_cache(maxsize=1024)
 def settings_for(options: RouterOptions, top_k: int, training: bool, gemm: str) -> RouterSettings:
     """Return what the router's operator takes."""
-    renormalize = options.renormalize
     return RouterSettings(
         in_float32=options.keep_float32,
         top_k=top_k,
         scoring=options.scoring,
-        renormalize=top_k > 1 and options.scoring != "logits"
-        if renormalize is None
-        else renormalize,
+        renormalize=renormalizes(options, top_k),
         scale=float(options.scale),
         num_groups=int(options.num_groups),
         top_groups=int(options.top_groups or 1),

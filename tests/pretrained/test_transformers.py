@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from support import assert_close, to_tensor
 from support.ranks import on_ranks
 
-from paddle_moe import MoE
+from paddle_moe import MoE, export_pretrained
 from paddle_moe.pretrained.families import FAMILIES
 
 pytestmark = pytest.mark.skipif(
@@ -75,3 +75,39 @@ def test_a_rank_reads_only_its_layer_and_its_experts(models, tmp_path):
         save_file({key: tensors[key] for key in own}, folder / "model.safetensors")
         folders.append([folder, models / "mxfp4", models / "deepseek_v3-fused-sharded"])
     on_ranks(2, load_from_own_folder, folders)
+
+
+def tune(moe, x):
+    """Take a step that moves every parameter by a tenth of its size, and shuffle the choice."""
+    moe(x).square().sum().backward()
+    with paddle.no_grad():
+        for parameter in moe.parameters():
+            parameter.add_(-0.1 * parameter.std() * parameter.grad.sign())
+        if moe.router.selection_bias is not None:
+            moe.router.selection_bias.set_value(moe.router.selection_bias.flip(0))
+
+
+def test_transformers_computes_with_an_export_what_the_tuned_block_does(models, tmp_path):
+    """Where the files round the weights, that is the block that is loaded from them again."""
+    exact = [form for form in FORMS if form.removesuffix("-fused-sharded") in FAMILIES]
+    exact += ["float64", "empty-shared"]
+    rounding = ["bfloat16", "float16", "fp8-whole-blocks", "mxfp4"]
+    for name in [*exact, *rounding, "fp8-whole-blocks+expanded", "mxfp4+expanded"]:
+        source = models / name.partition("+")[0]
+        recording = np.load(source / "expected.npz")
+        tune(moe := MoE.from_pretrained(source, 1), to_tensor(recording["x"]))
+        export_pretrained({1: moe}, source, tmp_path / name, dequantize="+" in name)
+        moe = moe if name in exact else MoE.from_pretrained(tmp_path / name, 1)
+        np.save(tmp_path / f"{name}.npy", moe(to_tensor(recording["x_of_tokens"])).numpy())
+    run_transformers("logits", models, tmp_path)
+    for output in tmp_path.glob("*.npy"):
+        logits = np.load(output.with_suffix(".npz"))
+        assert_close(logits["exported"], logits["expected"], 1e-5, output.stem)
+        assert np.abs(logits["exported"] - logits["before"]).max() > 1e-2, output.stem
+
+
+@pytest.mark.parametrize("form", ["ernie-paddle", "prediction-layer", "fp8", "no-shared"])
+def test_a_block_is_written_back_bit_for_bit(models, tmp_path, form):
+    export_pretrained({1: MoE.from_pretrained(models / form, 1)}, models / form, tmp_path)
+    for path in (models / form).iterdir():
+        assert (tmp_path / path.name).read_bytes() == path.read_bytes(), path.name

@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import paddle
-from safetensors.numpy import load_file, save_file
+from safetensors import safe_open
+from safetensors.numpy import save_file
 from support import to_float64
 
 D_MODEL, D_HIDDEN, NUM_EXPERTS = 32, 12, 6
@@ -69,8 +70,10 @@ def write_model(folder, family, tensors=None, num_shards=1, **settings):
     return folder
 
 
-def tensors_in(folder):
-    return {key: t for path in folder.glob("*.safetensors") for key, t in load_file(path).items()}
+def tensors_in(folder, ending=""):
+    shards = [safe_open(path, "numpy") for path in folder.glob("*.safetensors")]
+    keys = {key: shard for shard in shards for key in shard.offset_keys() if key.endswith(ending)}
+    return {key: shard.get_tensor(key) for key, shard in keys.items()}
 
 
 def assert_same_tensors(actual, expected):

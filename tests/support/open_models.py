@@ -73,11 +73,14 @@ def new_model(family, **changes):
     return model
 
 
-def load_model(folder, dtype=torch.float32):
-    """Load it as its own class, since Kimi-K2 is DeepSeek-V3 under another `model_type`."""
-    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    model, report = getattr(transformers, name).from_pretrained(
-        folder, dtype=dtype, output_loading_info=True
+def load_model(folder):
+    settings = json.loads((folder / "config.json").read_text())
+    if settings["model_type"] == "kimi_k2":  # Transformers knows it under this name only.
+        settings["model_type"] = "deepseek_v3"
+    kind = getattr(transformers, settings["architectures"][0])
+    config = kind.config_class.from_dict(settings)
+    model, report = kind.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), (folder, report)
     return model
@@ -211,7 +214,9 @@ def write_all(folder):
     for name in ("kimi_k2", "kimi_k2-fused-sharded"):
         edit_config(folder / name, model_type="kimi_k2")
     for dtype in ("bfloat16", "float16", "float64"):
-        write(folder / dtype, new_model("qwen2_moe").to(getattr(torch, dtype)))
+        for parameter in (model := new_model("qwen2_moe")).parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype))  # But not the rotary table.
+        write(folder / dtype, model)
     write(folder / "sharded", new_model("qwen3_moe"), max_shard_size="20KB")
     write(folder / "gelu", new_model("olmoe", hidden_act="gelu"))
     write(folder / "gelu_tanh", new_model("olmoe", hidden_act="gelu_pytorch_tanh"))
