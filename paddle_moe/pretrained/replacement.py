@@ -55,7 +55,8 @@ class Replacement:
     def values(self, piece: Piece) -> arrays.Array:
         """Return a piece's, laid out as they are stored."""
         parameter = self._state[piece.stored.parameter].detach()
-        part = parameter if piece.slot is ... else parameter[piece.slot]
+        # Reading a view would copy all the memory behind it to the host.
+        part = parameter if piece.slot is ... else parameter[piece.slot].clone()
         return piece.stored.from_parameter(arrays.read(part))
 
     def _require_same_arithmetic(self, router: Router, experts: Experts) -> None:
