@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 )
 FORMS = [*FAMILIES, *(f"{family}-fused-sharded" for family in FAMILIES)]
 FORMS += ["bfloat16", "float16", "float64", "sharded", "fp8", "fp8-whole-blocks", "mxfp4"]
-FORMS += ["gelu", "empty-shared", "no-shared", "prediction-layer", "ernie-paddle"]
+FORMS += ["gelu", "gelu_tanh", "empty-shared", "no-shared", "prediction-layer", "ernie-paddle"]
 
 
 def run_transformers(*arguments):
@@ -65,16 +65,16 @@ def load_from_own_folder(folders):
 
 
 def test_a_rank_reads_only_its_layer_and_its_experts(models, tmp_path):
-    """Each rank's copy lacks all the other tensors."""
+    """Each rank's copy lacks all the other tensors. The experts do not divide evenly."""
     folders = []
-    for rank in range(2):
+    for rank, experts in enumerate([range(3), range(3, 6), range(6, 8)]):
         folder = shutil.copytree(models / "qwen3_moe", tmp_path / str(rank))
-        wanted = ("gate.", *(f"experts.{e}." for e in range(4 * rank, 4 * rank + 4)))
+        wanted = ("gate.", *(f"experts.{e}." for e in experts))
         tensors = load_file(folder / "model.safetensors")
         own = [key for key in tensors if key.removeprefix("model.layers.1.mlp.").startswith(wanted)]
         save_file({key: tensors[key] for key in own}, folder / "model.safetensors")
         folders.append([folder, models / "mxfp4", models / "deepseek_v3-fused-sharded"])
-    on_ranks(2, load_from_own_folder, folders)
+    on_ranks(3, load_from_own_folder, folders)
 
 
 def tune(moe, x):
