@@ -160,13 +160,14 @@ class Router(WithAuxLoss, PlannedLayer):
 
     def move_selection_bias(self) -> None:
         """Called by `update_selection_bias`."""
-        if self._options.bias_update_rate == 0:
+        bias = self.selection_bias
+        if bias is None or self._options.bias_update_rate == 0:
             return
         total = self._training_load()
         load = self.sum_over_batches(total - self._fixed["_load_at_update"])
         self._fixed["_load_at_update"] = total
         direction = paddle.sign(load.sum() - load * self.num_experts).astype("float32")
-        self._fixed["selection_bias"].add_(self._options.bias_update_rate * direction)
+        bias.add_(self._options.bias_update_rate * direction)
 
     def _configure(self) -> None:
         """Work out all that follows from the options, so that a call need not."""
