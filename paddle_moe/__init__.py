@@ -1,7 +1,7 @@
 """Mixture-of-Experts for PaddlePaddle. Importing it registers its custom operators."""
 
 from .build import requirements  # isort: skip  # noqa: F401
-from . import moved, ops, parallel  # noqa: F401
+from . import moved, ops, paddleformers, parallel  # noqa: F401
 from .experts import ExpertList, Experts, SharedExpertOptions
 from .layer import MoE
 from .ops.router import Routing
@@ -24,6 +24,7 @@ __all__ = [
     "SharedExpertOptions",
     "export_pretrained",
     "ops",
+    "paddleformers",
     "parallel",
     "set_aux_loss_scale",
     "update_selection_bias",

@@ -1,0 +1,31 @@
+"""Expert parallelism by the conventions of PaddleFormers, whose Trainer sees to the gradients."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import nn
+
+from .._paddle.fleet import Group
+from .expert_weights import is_stacked
+
+
+def keep_only(experts: nn.Layer, own: range) -> None:
+    """Let go of other ranks' experts."""
+    if not is_stacked(experts):
+        for expert_id in set(range(len(experts))) - set(own):
+            experts[expert_id] = None
+        return
+    for name, whole in list(experts.named_parameters()):
+        share = whole.detach()[own.start : own.stop]
+        parameter = paddle.create_parameter(share.shape, share.dtype)
+        parameter.set_value(share)
+        parameter.stop_gradient = whole.stop_gradient
+        setattr(experts, name, parameter)
+
+
+def mark_as_spread(experts: nn.Layer, replicas: Group) -> None:
+    """Have the Trainer scale, reduce, clip and save them as experts that only `replicas` share."""
+    for parameter in experts.parameters():
+        parameter.color = {"color": "moe_expert", "group": replicas}
+        parameter.no_sync = parameter.expert = parameter.is_moe_param = True
+        parameter.is_distributed = True
