@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint setup
+.PHONY: demo test bench lint docs setup
 
 demo: setup
 	$(BIN)/python -m paddle_moe demo $(ARGS)
@@ -20,6 +20,9 @@ lint: $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	find custom_ops benchmarks/hold.cu -type f | xargs $(BIN)/clang-format --dry-run --Werror
+
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build --strict
 
 setup: $(VENV)/installed-test
 	$(BIN)/python tools/ensure_paddle.py
