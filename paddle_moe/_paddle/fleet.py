@@ -15,7 +15,10 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
-from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+from paddle.distributed.fleet.utils.mix_precision_utils import (
+    MixPrecisionLayer,
+    MixPrecisionOptimizer,
+)
 
 from .modes import in_to_static, is_called_from
 from .optimizers import Gradients
@@ -53,6 +56,15 @@ def model_wrappers(model: nn.Layer) -> list[nn.Layer]:
 def find_wrapper(kind: type, model: nn.Layer) -> Any:
     """Return the outermost of those of a kind, or None."""
     return next((layer for layer in model_wrappers(model) if isinstance(layer, kind)), None)
+
+
+def bypasses_step(optimizer: Any) -> bool:
+    """Say whether a wrapper applies the plain optimizer's rule itself, never calling its `step`."""
+    inner = vars(optimizer).get("_inner_opt")
+    is_sharding = type(optimizer).__name__.startswith("DygraphShardingOptimizer")
+    if is_sharding or isinstance(optimizer, MixPrecisionOptimizer):
+        return True
+    return inner is not None and bypasses_step(inner)
 
 
 def pipeline_loss_divisor(model: nn.Layer) -> int:

@@ -86,21 +86,28 @@ class WithRankLocalState(nn.Layer):
         self._differs_between_ranks = differs_between_ranks
 
     def _keep_apart(self) -> None:
-        for tensor in (*self.parameters(), *self.buffers()) if self._differs_between_ranks else ():
-            if isinstance(tensor, Tensor):
-                tensor.no_sync = True
+        if self._differs_between_ranks:
+            for tensor in (*super()._obtain_parameters_buffers().values(), *self.buffers()):
+                if isinstance(tensor, Tensor) and hasattr(tensor, "__dict__"):
+                    tensor.no_sync = True
 
-    def _obtain_parameters_buffers(self, *args: Any, **kwargs: Any) -> Any:
+    def _obtain_parameters_buffers(self, destination: Any = None, *args: Any, **kwargs: Any) -> Any:
         # The wrappers call this before they broadcast, which catches tensors that were added late.
         self._keep_apart()
-        return super()._obtain_parameters_buffers(*args, **kwargs)
+        # 2.6's plain tensors take no mark, so there the broadcast must not see them at all.
+        if self._hides_from("sync_params_buffers"):
+            return destination or {}
+        return super()._obtain_parameters_buffers(destination, *args, **kwargs)
 
     def named_sublayers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Layer]]:
         """As for any Layer."""
         # 2.6's DataParallel fails on a parameter with `no_sync` while it lists them.
-        hides = self._differs_between_ranks and not IS_PADDLE_3
-        if not (hides and is_called_from("paddle.distributed.parallel", "init_reducer")):
+        if not self._hides_from("init_reducer"):
             yield from super().named_sublayers(*args, **kwargs)
+
+    def _hides_from(self, function: str) -> bool:
+        hides = self._differs_between_ranks and not IS_PADDLE_3
+        return hides and is_called_from("paddle.distributed.parallel", function)
 
 
 def state_of(layer: nn.Layer) -> dict[str, Tensor]:

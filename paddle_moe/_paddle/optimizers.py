@@ -37,6 +37,16 @@ def unwrapped(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def with_inner(optimizer: Optimizer) -> list[Optimizer]:
+    """Return a plain optimizer, and then any that it steps in turn, as LookAhead does."""
+    inner = [
+        unwrapped(value)
+        for name, value in vars(optimizer).items()
+        if isinstance(value, Optimizer) or name == "inner_optimizer"
+    ]
+    return [optimizer, *(each for value in inner for each in with_inner(value))]
+
+
 def parameters_of(optimizer: Any) -> list[Tensor]:
     """Return all that an optimizer or a wrapper of one was given, in groups or not."""
     listed = optimizer._parameter_list or []

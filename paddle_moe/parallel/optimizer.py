@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
+from paddle.optimizer import Optimizer
 
 from .._paddle import fleet
 from .._paddle.optimizers import Gradients, parameters_of, unwrapped
@@ -18,6 +19,14 @@ from .gradients import find_gradient, gradient_of
 from .plan import Plan
 from .survey import Survey
 
+# By the plain optimizer, which a script may well hand to a checkpoint in place of the prepared one.
+_plans: weakref.WeakKeyDictionary[Optimizer, Plan] = weakref.WeakKeyDictionary()
+
+
+def plan_followed_by(optimizer: Optimizer) -> Plan | None:
+    """Return the plan that a plain optimizer was prepared with, if it was."""
+    return _plans.get(optimizer)
+
 
 class ExpertOptimizer(fleet.OptimizerWrapper):
     """What `prepare` returns. It passes all else on to the optimizer that it wraps."""
@@ -25,6 +34,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
     def __init__(self, model: nn.Layer, optimizer: Any, plan: Plan, *, knows_scaler: bool) -> None:
         super().__init__(optimizer)
         self.plan, self._model, self._wrapped = plan, model, optimizer
+        _plans[unwrapped(optimizer)] = plan
         self._knows_scaler = knows_scaler
         self._fleet = optimizer if isinstance(optimizer, fleet.HybridParallelOptimizer) else None
         self._all = parameters = parameters_of(optimizer)

@@ -11,7 +11,7 @@ from paddle import nn
 from .._paddle import fleet
 from .._paddle.layers import state_of
 from .._paddle.modes import eagerly
-from .._paddle.optimizers import follow_scale, parameters_of, replace_clips, unwrapped
+from .._paddle.optimizers import follow_scale, parameters_of, replace_clips, unwrapped, with_inner
 from .._paddle.tensors import has_values
 from ..checks import require_count, require_flag, require_layer
 from ..dispatch.layer_plan import PlannedLayer
@@ -60,20 +60,20 @@ def prepare(
             "set_aux_loss_scale before the layers"
         )
     require_supported(model, optimizer)
-    plain, is_static = unwrapped(optimizer), not paddle.in_dynamic_mode()
+    rules, is_static = with_inner(unwrapped(optimizer)), not paddle.in_dynamic_mode()
     trained = [] if is_static else parameters_of(optimizer)
     with eagerly():
         topology = Topology.current()
         _require_wrapped(model, optimizer, topology)
         plan = make_plan(model, trained, topology, sequence_parallel=sequence_parallel)
-    if plan.has_spread_experts:
-        require_elementwise(plain)
+    for rule in rules if plan.has_spread_experts else ():
+        require_elementwise(rule)
 
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, PlannedLayer):
             layer.follow_plan(plan.for_layers)
-    if topology.world.size > 1:
-        replace_clips(plain, lambda clip: _across_ranks(clip, plan))
+    for rule in rules if topology.world.size > 1 else ():
+        replace_clips(rule, lambda clip: _across_ranks(clip, plan))
     if is_static:
         return StaticExpertOptimizer(optimizer, plan)
     if topology.world.size > 1:

@@ -27,11 +27,11 @@ class Replacement:
     """
 
     def __init__(self, source: ModelFiles, layer: int, moe: nn.Layer) -> None:
-        self._name = f"blocks[{layer!r}]"
+        self._label = f"blocks[{layer!r}]"
         router, experts = getattr(moe, "router", None), getattr(moe, "experts", None)
         if type(router) is not Router or type(experts) is not Experts:
             raise TypeError(
-                f"{self._name} must be an MoE with the built-in router and experts, got a "
+                f"{self._label} must be an MoE with the built-in router and experts, got a "
                 f"{type(moe).__name__} with {type(router).__name__} and {type(experts).__name__}"
             )
         self._block, self._state = Block(source, layer, range), state_of(moe)
@@ -66,24 +66,24 @@ class Replacement:
         for name, value in found.items():
             if value != wanted[name]:
                 raise ValueError(
-                    f"{self._name} has {name} = {value!r}, but {self._block.name} has "
+                    f"{self._label} has {name} = {value!r}, but {self._block.name} has "
                     f"{wanted[name]!r}, so the export would compute something else"
                 )
 
     def _require_same_parameters(self) -> None:
         wanted = self._block.weight_map.parameters
         if missing := [name for name in wanted if name not in self._state]:
-            raise ValueError(f"{self._name} lacks {missing[0]}, which {self._block.name} has")
+            raise ValueError(f"{self._label} lacks {missing[0]}, which {self._block.name} has")
         if spare := [name for name in self._state if name not in wanted]:
             raise ValueError(
-                f"{self._name} has {spare[0]}, for which {self._block.name} has no place"
+                f"{self._label} has {spare[0]}, for which {self._block.name} has no place"
             )
         if empty := [name for name in wanted if not has_values(self._state[name])]:
-            raise ValueError(f"{self._name} has no values in {empty[0]} yet")
+            raise ValueError(f"{self._label} has no values in {empty[0]} yet")
         try:
             self._block.require_shapes(self._state)
         except ValueError as error:
-            raise ValueError(f"{error} to take {self._name}") from None
+            raise ValueError(f"{error} to take {self._label}") from None
 
 
 def _describe(

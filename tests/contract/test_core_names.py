@@ -2,12 +2,13 @@
 
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 from paddle.base import core, framework, unique_name
 from support import static_program
 from support.contracts import contract
 
-from paddle_moe._paddle import modes, operators, tensors
+from paddle_moe._paddle import generators, modes, operators, tensors
 
 
 def plus_one_if_traced(x):
@@ -109,6 +110,23 @@ def test_the_hosts_generator_follows_the_seed():
         draws.append([core.default_cpu_generator().random() for _ in range(2)])
     assert draws[0] == draws[1] != draws[2]
     assert len(set(draws[0])) == 2
+
+
+@contract("GeneratorState", "get_state", "__getstate__")
+def test_a_generators_state_is_a_tuple_of_plain_values():
+    paddle.seed(7)
+    paddle.rand([3])
+    state = core.default_cpu_generator().get_state()
+    assert isinstance(state, generators.GeneratorState)
+    device, seed, _, *engine = state.__getstate__()
+    assert (device, seed) == (-1, 7)
+    if not engine:  # As in 2.6.
+        with pytest.raises(ValueError, match="cannot store or restore"):
+            generators.fields_of(state)
+        return
+    fields, expected = generators.fields_of(state), paddle.rand([3]).tolist()
+    paddle.set_rng_state([generators.state_from(fields)])
+    assert paddle.rand([3]).tolist() == expected
 
 
 @contract("unique_name", "ids")

@@ -73,11 +73,22 @@ def test_wrappers_hold_the_model(layer, *_):
 
 @contract("HybridParallelOptimizer", "_inner_opt", "_clip", "_use_dp_mode")
 @under("dp")
-def test_fleet_wraps_the_optimizer(_, plain, wrapped):
+def test_fleet_wraps_the_optimizer(layer, plain, wrapped):
     assert isinstance(wrapped, insides.HybridParallelOptimizer)
     assert wrapped._inner_opt is plain
     assert insides.leaves_averaging_to_the_model(wrapped)
     assert plain._grad_clip.clip_norm == 99
+
+
+@contract("MixPrecisionOptimizer")
+@under("dp")
+def test_the_mixed_precision_wrapper_never_calls_step(layer, plain, wrapped):
+    insides.MixPrecisionLayer(layer, "bfloat16")
+    mixed, plain.step = insides.MixPrecisionOptimizer(plain), None
+    layer.weight.sum().backward()
+    mixed.step()
+    assert layer.weight.item() == 0
+    assert (insides.bypasses_step(mixed), insides.bypasses_step(wrapped)) == (True, False)
 
 
 @contract("fused_allreduce_gradients_with_group")
@@ -105,7 +116,7 @@ def test_a_step_is_two_halves(layer, plain, wrapped):
     *("_sharding_rank", "_set_inner_opt_attr"),
 )
 @under("sharding")
-def test_sharding_can_leave_a_parameter_out(layer, _, wrapped):
+def test_sharding_can_leave_a_parameter_out(layer, plain, wrapped):
     insides.shard_only(
         wrapped, [layer.weight], [layer.bias], lambda: [(layer.bias, layer.bias.grad)]
     )

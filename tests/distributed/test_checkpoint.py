@@ -6,13 +6,24 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_array_equal
+from paddle import nn
+from paddle.distributed import fleet
 from safetensors.numpy import load_file
 from support import static_program, to_float64, to_tensor
 from support.checkpoints import assert_same_state, new_layer, state_of
 from support.ranks import on_ranks
-from support.training import EXPERTS, Plan, assert_trains_alike, run, train_alone, train_rank
+from support.training import (
+    EXPERTS,
+    Plan,
+    assert_trains_alike,
+    run,
+    start_fleet,
+    train_alone,
+    train_rank,
+)
 
-from paddle_moe import MoE, RouterOptions
+from paddle_moe import MoE, RouterOptions, parallel
+from paddle_moe._paddle.optimizers import slots_of
 from paddle_moe.parallel import CheckpointError, load_checkpoint, save_checkpoint
 
 BIASED = (("selection_bias", True), ("bias_update_rate", 0.01))
@@ -43,6 +54,41 @@ def test_training_resumes_under_other_layouts_and_in_one_process(first, second, 
     on_cpu = dataclasses.replace(phase(first, range(2, 3), load=folder, save=folder), device="cpu")
     train_alone(on_cpu)
     assert_trains_alike(run(train_rank, phase(second, range(3, 5), load=folder)), expected)
+
+
+def velocity_of_a_tied_weight(plan, folder):
+    """Return it as saved and as loaded, where this rank keeps it, and with two owners in turn."""
+    start_fleet(plan)
+    group = parallel.expert_group()
+
+    def start(larger_tie):
+        commons = [nn.Linear(4, 4, bias_attr=False), nn.Linear(4, 8, bias_attr=False)]
+
+        def expert(_):
+            return nn.Sequential(*commons, nn.Linear(8, 4))
+
+        moe = MoE(4, 4, 4, 2, ep_group=group, experts=expert)
+        trained = [p for p in moe.parameters() if larger_tie or p is not commons[1].weight]
+        plain = paddle.optimizer.Momentum(parameters=trained)
+        wrapped = fleet.distributed_model(moe), fleet.distributed_optimizer(plain)
+        return moe, parallel.prepare(*wrapped), plain, commons[0].weight
+
+    def velocity(plain, weight):
+        return [slot.tolist() for slot in slots_of(plain, weight)[0].values()]
+
+    moe, optimizer, *first = start(larger_tie=False)
+    moe(paddle.ones([3, 4])).sum().backward()
+    optimizer.step()
+    save_checkpoint(folder, moe, first[0])
+    moe, optimizer, *second = start(larger_tie=True)
+    load_checkpoint(folder, moe, optimizer)
+    return velocity(*first), velocity(*second)
+
+
+def test_a_weight_tied_among_experts_takes_its_slots_to_a_new_owner(tmp_path):
+    first_rank, second_rank = run(velocity_of_a_tied_weight, Plan(sharding=2), tmp_path)
+    assert np.any(saved := first_rank[0])
+    assert (first_rank, second_rank) == ((saved, []), ([], saved))
 
 
 def save_numbered_experts(folder):

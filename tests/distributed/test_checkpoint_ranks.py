@@ -48,11 +48,7 @@ def slots_of_other_shapes_resume_in_any_layout(folder, group, rank):
 
 
 def add_buffer(experts, name, values):
-    if paddle.__version__.startswith("2."):  # It cannot mark a buffer as one rank's own.
-        setattr(experts, name, experts.create_parameter([len(values)]))
-        getattr(experts, name).set_value(np.float32(values))
-    else:
-        experts.register_buffer(name, to_tensor(values, "float32"))
+    experts.register_buffer(name, to_tensor(values, "float32"))
 
 
 def numbered(group, runs):

@@ -229,7 +229,7 @@ def test_groups_that_do_not_fit():
 
 def with_bad_groups():
     group = dist.init_parallel_env()
-    with pytest.raises(ValueError, match="num_experts = 1 leaves some of ep_group.s 2 ranks"):
+    with pytest.raises(ValueError, match=r"num_experts = 1 leaves some of ep_group.s 2 ranks"):
         MoE(8, 8, 1, 1, ep_group=group)
     others = [dist.new_group([rank]) for rank in (1, 0)][group.rank]
     with pytest.raises(ValueError, match="ep_group holds ranks"):

@@ -36,11 +36,11 @@ def with_other_sizes(group):
 
     dtype = ["float32", "float64" if paddle.get_device() == "cpu" else "float16"][group.rank]
     experts = MoE(**SIZES, ep_group=group).experts
-    with pytest.raises(ValueError, match="the type is float32 .* but float"):
+    with pytest.raises(ValueError, match=r"the type is float32 .* but float"):
         experts(rows(0, 8, dtype), paddle.zeros([5, 1], "int64"), paddle.ones([5, 1]))
 
     own = MoE(**SIZES, ep_group=group, experts=lambda _: nn.Linear(8, 3 + group.rank))
-    with pytest.raises(ValueError, match="the experts' output .* is 3 .* but 4"):
+    with pytest.raises(ValueError, match=r"the experts' output .* is 3 .* but 4"):
         own(rows(0))
 
 
@@ -55,7 +55,7 @@ def in_other_steps(group):
 
     optimizer = parallel.prepare(layers[0], paddle.optimizer.SGD(1.0, layers[0].parameters()))
     loss = layers[0](rows(0)).sum()
-    with pytest.raises(ValueError, match="backward pass of the combine .* the optimizer's step"):
+    with pytest.raises(ValueError, match=r"backward pass of the combine .* the optimizer's step"):
         [loss.backward, optimizer.step][group.rank]()
 
 

@@ -1,5 +1,7 @@
 """`prepare` trains what one process would, however the model was built or changed before it."""
 
+import itertools
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -79,8 +81,10 @@ def train(make, group, clipping):
     paddle.seed(0)
     with paddle.utils.unique_name.guard():  # As in a fresh process.
         model, norms = make(group), []
-    clip = nn.ClipGradByGlobalNorm(0.05) if clipping == "optimizer" else None
+    clip = nn.ClipGradByGlobalNorm(0.05) if clipping != "script" else None
     optimizer = paddle.optimizer.SGD(1.0, model.parameters(), 0.01, clip)
+    if clipping == "inner optimizer":
+        optimizer = paddle.incubate.LookAhead(optimizer, k=2)
     optimizer = parallel.prepare(model, optimizer) if group else optimizer
     start = {name: to_float64(tensor) for name, tensor in model.state_dict().items()}
     for step in range(STEPS):
@@ -98,13 +102,19 @@ def train(make, group, clipping):
     return {name: to_float64(t) - start[name] for name, t in model.state_dict().items()}, norms
 
 
+CASES = [
+    *itertools.product(MODELS, ["optimizer", "script"]),
+    (one_layer_twice, "inner optimizer"),
+]
+
+
 def train_all():
     group = dist.init_parallel_env()
-    return [train(make, group, clipping) for make in MODELS for clipping in ("optimizer", "script")]
+    return [train(make, group, clipping) for make, clipping in CASES]
 
 
 def test_models_built_in_odd_ways(device):
-    expected = [train(make, None, how) for make in MODELS for how in ("optimizer", "script")]
+    expected = [train(make, None, clipping) for make, clipping in CASES]
     for rank, outcomes in enumerate(on_ranks(2, train_all, device=device)):
         for (updates, norms), (whole, its_norms) in zip(outcomes, expected, strict=True):
             np.testing.assert_allclose(norms, its_norms, rtol=1e-5)
@@ -112,6 +122,25 @@ def test_models_built_in_odd_ways(device):
             for name, update in updates.items():
                 own = np.split(whole[name], 2)[rank] if update.ndim == 3 else whole[name]
                 assert_close(update, own, 1e-4, name)
+
+
+def buffers_after_wrapping():
+    def expert(number):
+        inner = MoE(WIDTH, 4, 2, 1, router=RouterOptions(selection_bias=True))
+        inner.router.selection_bias.fill_(number)
+        inner.register_buffer("number", paddle.full([1], number, "float32"))
+        return inner
+
+    group = dist.init_parallel_env()
+    model = MoE(WIDTH, 4, 2, 1, ep_group=group, experts=expert)
+    model.register_buffer("number", paddle.full([1], 5 + group.rank, "float32"))
+    parallel.prepare(paddle.DataParallel(model), paddle.optimizer.SGD(1.0, model.parameters()))
+    own = model.experts[group.rank]
+    return model.number.item(), own.number.item(), own.router.selection_bias.tolist()
+
+
+def test_each_expert_keeps_its_own_buffers():
+    assert on_ranks(2, buffers_after_wrapping) == [(5, 0, [0, 0]), (5, 1, [1, 1])]
 
 
 def lazily(spread):
@@ -165,7 +194,7 @@ def misuse():
     with pytest.raises((SystemError, RuntimeError, OSError)) as raised:  # Paddle wraps it.
         moe.router.weight.sum().backward()
     assert "no backward pass can add to them" in str(raised.value.__cause__ or raised.value)
-    with pytest.raises(TypeError, match="optimizer must be what .*prepare returned"):
+    with pytest.raises(TypeError, match=r"optimizer must be what .*prepare returned"):
         parallel.grad_norm(paddle.optimizer.SGD(1.0, moe.parameters()))
 
     for _ in range(group.rank):

@@ -6,6 +6,8 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
+from paddle.incubate import LookAhead
 from support import to_tensor
 from support.ranks import on_ranks
 from support.training import (
@@ -106,9 +108,12 @@ def misuse_without_fleet():
     def sgd(**kwargs):
         return paddle.optimizer.SGD(parameters=moe.parameters(), **kwargs)
 
+    lamb = paddle.optimizer.Lamb(parameters=moe.parameters())
     for model, optimizer, message in [
         (sharded, sgd(), "sharding stages 2 and 3"),
-        (moe, paddle.optimizer.Lamb(parameters=moe.parameters()), "Lamb uses the norm"),
+        (moe, lamb, "Lamb uses the norm"),
+        (moe, LookAhead(lamb), "Lamb uses the norm"),
+        (moe, MixPrecisionOptimizer(LookAhead(sgd())), "its SGD would never take a step"),
         (moe, sgd(grad_clip=nn.ClipGradByNorm(1.0)), "ClipGradByNorm uses the norm"),
         (moe, parallel.prepare(moe, sgd()), "prepared already"),
     ]:
@@ -160,3 +165,21 @@ def with_split_param(plan):
 
 def test_fleets_fused_buffers_are_refused():
     run(with_split_param, Plan(sharding=2))
+
+
+def with_look_ahead(plan):
+    start_fleet(plan)
+    moe = MoE(8, 8, 4, 2, ep_group=parallel.expert_group())
+    model = fleet.distributed_model(moe)
+
+    def sgd():
+        return paddle.optimizer.SGD(parameters=moe.parameters())
+
+    with pytest.raises(ValueError, match="its SGD would never take a step"):
+        parallel.prepare(model, fleet.distributed_optimizer(LookAhead(sgd())))
+    with pytest.raises(ValueError, match="LookAhead around fleet's optimizer"):
+        parallel.prepare(model, LookAhead(fleet.distributed_optimizer(sgd())))
+
+
+def test_look_ahead_is_refused_under_sharding():
+    run(with_look_ahead, Plan(sharding=2))

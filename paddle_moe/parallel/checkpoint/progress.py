@@ -12,7 +12,7 @@ import paddle
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
-from ..._paddle.optimizers import schedule_of, unwrapped
+from ..._paddle.optimizers import schedule_of, unwrapped, with_inner
 from .counters import counters_of, require_no_other_state, set_counters
 from .errors import CheckpointError
 from .values import decode, encode
@@ -36,7 +36,7 @@ class Progress:
     def __init__(self, optimizer: Any, scaler: Any) -> None:
         if not isinstance(scaler, paddle.amp.AmpScaler | None):
             raise TypeError(f"scaler must be a paddle.amp.GradScaler or None, got {scaler!r}")
-        self.optimizers = [] if optimizer is None else _with_inner(optimizer)
+        self.optimizers = [] if optimizer is None else _within_reach(optimizer)
         self._schedules = _with_nested(schedule_of(self.optimizers[-1])) if self.optimizers else []
         self._scaler = scaler if scaler is not None and scaler.is_enable() else None
         self._owners = [*self.optimizers, *self._schedules]
@@ -109,23 +109,19 @@ class Progress:
         ]
 
 
-def _with_inner(optimizer: Any) -> list[Optimizer]:
-    optimizer = unwrapped(optimizer)
-    for kind in type(optimizer).__mro__:
-        if kind.__name__ in _STATE_OUT_OF_REACH:
-            raise CheckpointError(
-                f"{kind.__name__} keeps its state in a way that a checkpoint cannot hold: pass no "
-                "optimizer, and save its state_dict() yourself"
-            )
-    require_no_other_state(optimizer)
-    inner = [
-        value
-        for name, value in vars(optimizer).items()
-        if isinstance(value, Optimizer) or name == "inner_optimizer"
-    ]
-    if inner and not paddle.in_dynamic_mode():
-        raise CheckpointError(f"{type(optimizer).__name__} can be saved in dygraph mode only")
-    return [optimizer, *(each for value in inner for each in _with_inner(value))]
+def _within_reach(optimizer: Any) -> list[Optimizer]:
+    optimizers = with_inner(unwrapped(optimizer))
+    for each in optimizers:
+        for kind in type(each).__mro__:
+            if kind.__name__ in _STATE_OUT_OF_REACH:
+                raise CheckpointError(
+                    f"{kind.__name__} keeps its state in a way that a checkpoint cannot hold: pass "
+                    "no optimizer, and save its state_dict() yourself"
+                )
+        require_no_other_state(each)
+    if len(optimizers) > 1 and not paddle.in_dynamic_mode():
+        raise CheckpointError(f"{type(optimizers[0]).__name__} can be saved in dygraph mode only")
+    return optimizers
 
 
 def _with_nested(value: Any) -> list[LRScheduler]:

@@ -14,6 +14,8 @@ from paddle import Tensor, nn
 
 from ..._paddle import arrays
 from ..._paddle.tensors import dtype_name, has_values
+from ..optimizer import plan_followed_by
+from ..replicas import handle_of
 from .errors import CheckpointError
 from .files import checksum_of, write_shard
 from .folder import claimed, commit
@@ -51,11 +53,12 @@ def save_checkpoint(
         CheckpointError: On every rank, if any failed.
     """
     job = Job("save", folder, model, optimizer, scaler)
+    of_model = job.together(lambda: model_state(model, job.topology))
+    of_peers = _under_other_ranks_keys(of_model, job)
 
     def collect() -> tuple[dict[str, Held], dict[str, _Offer], dict[str, Any]]:
-        held = model_state(model, job.topology)
-        _require_values(held)
-        held |= Slots(job.progress.optimizers, held).by_key()
+        _require_values(of_model)
+        held = of_model | Slots(job.progress.optimizers, of_peers | of_model).by_key()
         offers = {key: _offer(one) for key, one in held.items()}
         return held, offers, job.progress.state() | {"extra": encode("extra", extra)}
 
@@ -89,6 +92,22 @@ class _Offer(NamedTuple):
 def _offer(held: Held) -> _Offer:
     checksum = checksum_of(arrays.read(held.tensor)) if held.may_differ else None
     return _Offer(held.piece, dtype_name(held.tensor), checksum)
+
+
+def _under_other_ranks_keys(of_model: dict[str, Held], job: Job) -> dict[str, Held]:
+    """Return this rank's tensors again, by the keys that they have in the experts that share them.
+
+    Under sharding one rank keeps such a tensor's slots, and whichever loads them seeks its own key.
+    """
+    plan = next(map(plan_followed_by, job.progress.optimizers), None)
+    planned = {} if plan is None else plan.tensors
+    numbers = {
+        key: known.index
+        for key, held in of_model.items()
+        if (known := planned.get(handle_of(held.tensor))) and known.is_expert
+    }
+    own = {number: of_model[key] for key, number in numbers.items()}
+    return {key: own[n] for peer in job.gather(numbers) for key, n in peer.items() if n in own}
 
 
 def _require_values(of_model: dict[str, Held]) -> None:

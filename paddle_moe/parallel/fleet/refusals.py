@@ -9,8 +9,8 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..._paddle.fleet import hybrid_configs, hybrid_group
-from ..._paddle.optimizers import clips_of
+from ..._paddle.fleet import HybridParallelOptimizer, bypasses_step, hybrid_configs, hybrid_group
+from ..._paddle.optimizers import clips_of, unwrapped, with_inner
 
 _FLEET_SWITCHES = {
     "sharding_configs": ("split_param", "tensor_fusion", "comm_overlap"),
@@ -29,6 +29,14 @@ def _unsupported(model: nn.Layer, optimizer: Any) -> Iterator[str]:
         yield "sharding stages 2 and 3 (group_sharded_parallel); use fleet's sharding_degree"
     if isinstance(getattr(optimizer, "user_defined_optimizer", None), paddle.optimizer.Optimizer):
         yield "fleet in static programs; use init_parallel_env"
+    outer, *inner = with_inner(unwrapped(optimizer))
+    if inner and (bypasses_step(optimizer) or not paddle.in_dynamic_mode()):
+        yield (
+            f"{type(outer).__name__} with sharding, MixPrecisionOptimizer or a static program, "
+            f"where its {type(inner[0]).__name__} would never take a step"
+        )
+    if isinstance(getattr(outer, "inner_optimizer", None), HybridParallelOptimizer):
+        yield f"{type(outer).__name__} around fleet's optimizer; let fleet wrap it instead"
     hybrid = hybrid_group()
     if hybrid is None:
         return
