@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_array_equal
-from support import Backend, Case, assert_close, parameters_of, static_program, to_tensor
+from support import in_the_scope, Backend, Case, assert_close, parameters_of, static_program, to_tensor
 from support.ranks import on_ranks
 
 import reference
@@ -161,9 +161,11 @@ def minimize_on_rank(device, ep_size):
         moe = MoE(16, 24, 4, 2, "swiglu", True, group, router=RouterOptions(balance_loss=8.0))
         optimizer = paddle.optimizer.SGD(RATE, grad_clip=paddle.nn.ClipGradByGlobalNorm(LIMIT))
         parallel.prepare(moe, optimizer).minimize((moe(x) * y_grad).sum())
-        names, parameters = zip(*parameters_of(moe).items(), strict=True)
-        steps = [run(feed_of(step, dist.get_rank()), list(parameters)) for step in range(4)]
-    return [dict(zip(names, weights, strict=True)) for weights in steps]
+        steps = []
+        for step in range(4):
+            run(feed_of(step, dist.get_rank()), [])
+            steps.append(in_the_scope(parameters_of(moe)))
+    return steps
 
 
 @pytest.mark.parametrize(("size", "ep_size"), [(2, 2), (4, 2)])
@@ -186,7 +188,7 @@ def test_minimize_averages_dense_gradients_and_keeps_experts_apart(device, size,
         norm = np.sqrt(sum(np.sum(grad**2) for grad in grads.values()))
         assert norm > LIMIT
         for name, after in whole(step, size - ep_size).items():
-            assert_close(after, before[name] - RATE * LIMIT / norm * grads[name], 1e-5, name)
+            assert_close(before[name] - after, RATE * LIMIT / norm * grads[name], 1e-5, name)
 
 
 def into_main_grad(backend, frozen):

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import inference
-from support import Case, assert_close, parameters_of, static_program
+from support import in_the_scope, Case, assert_close, parameters_of, static_program
 
 import reference
 from paddle_moe import MoE, RouterOptions, set_aux_loss_scale
@@ -24,10 +24,10 @@ def test_minimize_takes_the_references_steps(device, bias, aux):
         y, aux_loss = moe(x, return_aux=True) if aux == "returned" else (moe(x), 0)
         assert list(y.shape) == [-1, 16]
         paddle.optimizer.SGD(RATE).minimize((y * y_grad).sum() + aux_loss)
-        names, parameters = zip(*parameters_of(moe).items(), strict=True)
+        parameters = parameters_of(moe)
 
         def step(feed):
-            return dict(zip(["y", *names], run(feed, [y, *parameters]), strict=True))
+            return {"y": run(feed, [y])[0]} | in_the_scope(parameters)
 
         weights = None
         for tokens, scale in ((5, 1.0), (40, 2.0), (1, 0.5), (17, 3.0)):
@@ -40,9 +40,9 @@ def test_minimize_takes_the_references_steps(device, bias, aux):
                 x64, grad64 = feed["x"].astype(float), feed["y_grad"].astype(float)
                 out = reference.layer(x64, weights, grad64, aux_grad, "swiglu", 2, True, 8.0)
                 assert_close(after["y"], out["y"], 1e-5)
-                for name in names:
-                    assert_close(after[name], weights[name] - RATE * out[name], 1e-5, name)
-            weights = {name: after[name].astype(float) for name in names}
+                for name, before in weights.items():
+                    assert_close(before - after[name], RATE * out[name], 1e-5, name)
+            weights = {name: after[name].astype(float) for name in parameters}
 
 
 def test_input_gradient_with_frozen_experts(device):

@@ -1,15 +1,16 @@
 """Every operator keeps to the current stream, and takes a DataLoader's pinned tensors."""
 
+import functools
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_array_equal
 from support import to_tensor
-from support.brute_force import Expert
 from support.ranks import on_ranks
 
-from paddle_moe import ExpertList, MoE, RouterOptions, ops
+from paddle_moe import ExpertList, Experts, MoE, RouterOptions, ops
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -35,7 +36,7 @@ def calls(group=None):
     paddle.set_default_dtype("bfloat16")
     narrow = MoE(WIDTH, 64, EXPERTS, 2, ep_group=group)
     paddle.set_default_dtype("float32")
-    own = ExpertList(lambda e: Expert(e, WIDTH), EXPERTS, ep_group=group)
+    own = ExpertList(lambda _: paddle.nn.Identity(), EXPERTS, ep_group=group)
 
     def there_and_back(x, counts):
         return ops.global_gather(ops.global_scatter(x, counts, counts), counts, counts)
@@ -62,15 +63,24 @@ def arrays(results):
     return [tensor.numpy() for tensor in paddle.utils.flatten(results)]
 
 
+@functools.cache
+def side_stream_and_long_work():
+    """Not `matmul`, which in Paddle 2.6 does not follow `stream_guard`."""
+    experts, rows = Experts(4096, 4096, 1), 16384
+    x, scores = (paddle.to_tensor(np.ones((rows, n), "float32")) for n in (4096, 1))
+    ids = paddle.to_tensor(np.zeros((rows, 1), "int64"))
+    return paddle.device.Stream(), paddle.no_grad()(lambda: experts(x, ids, scores))
+
+
 def behind_a_long_kernel(function, values):
     """The inputs hold other values until the side stream has done its products."""
     ready = [paddle.to_tensor(array) for array in values]
     late = [paddle.to_tensor(np.zeros_like(array)) for array in values]
-    square = paddle.to_tensor(np.ones((8192, 8192), "float32"))
+    side, long_work = side_stream_and_long_work()
     paddle.device.synchronize()
-    with paddle.device.stream_guard(side := paddle.device.Stream()):
+    with paddle.device.stream_guard(side):
         for _ in range(4):
-            paddle.matmul(square, square)
+            long_work()
         for tensor, source in zip(late, ready, strict=True):
             tensor.copy_(source, False)
         assert not side.query()

@@ -85,6 +85,14 @@ def static_program(device):
         paddle.disable_static()
 
 
+def in_the_scope(parameters):
+    """On a GPU, fetching a parameter from the run that updates it may give its old value."""
+    if paddle.get_device() != "cpu":
+        paddle.device.synchronize()
+    find = paddle.static.global_scope().find_var
+    return {name: np.array(find(p.name).get_tensor()) for name, p in parameters.items()}
+
+
 def parameters_of(moe):
     """The layer's parameters, by the reference's names."""
     return {"router": moe.router.weight, **dict(moe.experts.named_parameters())}
