@@ -124,17 +124,15 @@ Tensors Backward(const Call& call) {
   return grads.tensors();
 }
 
-// The operands have the names of the router's and the experts' operators' inputs. `main_grads` is
-// empty, or has a key or 0 for each operand.
-const Operator kLayer{
-    "layer",
-    {kOperands, paddle::Optional("SelectionBias"), paddle::Optional("Mask"),
-     paddle::Optional("Tally")},
-    {"operands: std::vector<std::string>", "wanted_grads: std::vector<std::string>",
-     "main_grads: std::vector<int64_t>", "settings: std::vector<float>", "activation: std::string",
-     "keep_pre_activation: bool", "portable: bool"},
-    {"Y", "Record"},
-    Forward};
+// The operands have the names of the router's and the experts' operators' inputs. Stored are
+// "operands", "wanted_grads", "main_grads" (a key or 0 for each operand), and the experts operator's
+// "activation", "keep_pre_activation" and "portable".
+const Operator kLayer{"layer",
+                      {kOperands, paddle::Optional("SelectionBias"), paddle::Optional("Mask"),
+                       paddle::Optional("Tally")},
+                      {kStored, "settings: std::vector<float>"},
+                      {"Y", "Record"},
+                      Forward};
 const GradientOperator kGradient{{kOperands, "Record", paddle::Grad("Y")}, {kOperands}, Backward};
 const bool kRegistered = Register<kLayer, &kGradient>();
 

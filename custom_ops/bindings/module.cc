@@ -2,6 +2,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <map>
+#include <variant>
+
 #include "bindings/gradients.h"
 #include "bindings/main_grad.h"
 #include "bindings/router_settings.h"
@@ -32,6 +35,15 @@ RouterSettings::Encoded EncodeRouterSettings(const py::kwargs& fields) {
     field = fields[name].cast<std::decay_t<decltype(field)>>();
   });
   return settings.Encode();
+}
+
+int64_t StoreAttributes(const py::kwargs& given) {
+  using Value = std::variant<bool, std::string, Names, std::vector<int64_t>>;
+  auto* stored = new StoredAttributes;
+  for (const auto& [name, value] : given.cast<std::map<std::string, Value>>()) {
+    stored->emplace_back(name, std::visit([](auto held) { return paddle::any(held); }, value));
+  }
+  return reinterpret_cast<int64_t>(stored);
 }
 
 // For a backward pass, which runs without the interpreter's lock. The function is never freed,
@@ -74,6 +86,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("describe_operators", DescribeOperators);
   module.def("encode_router_settings", EncodeRouterSettings);
+  module.def("store_attributes", StoreAttributes);
   module.def("encode_wanted", EncodeWanted);
   module.def("take_inference_error", TakeInferenceError);
   module.def("declare_symbolic_shapes", DeclareSymbolicShapes);

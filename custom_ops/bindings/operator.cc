@@ -28,7 +28,7 @@ Names GradientsOf(const Names& names) {
   return gradients;
 }
 
-// Without this, Paddle would take every second derivative for zero.
+// Without this, dygraph would take every second derivative for zero.
 void RefuseSecondDerivative(paddle::CustomOpKernelContext*) {
   PADDLE_THROW(phi::errors::Unimplemented("paddle_moe has no second derivatives"));
 }
@@ -48,6 +48,12 @@ Results Deferring(Infer infer, const Results& on_failure) {
 const std::vector<Registration>& RegisteredOperators() { return Registry(); }
 
 std::string TakeInferenceError() { return std::exchange(inference_error, ""); }
+
+Call::Call(const Operator& op, const GradientOperator* gradient, const Attributes& attributes)
+    : op_(op), gradient_(gradient), attributes_(attributes) {
+  if (op.attributes.empty() || op.attributes.front() != kStored) return;
+  stored_ = reinterpret_cast<const StoredAttributes*>(attribute<int64_t>("stored"));
+}
 
 Shape Call::shape(std::string_view name) const {
   const Input& input = Get(name);
@@ -89,6 +95,9 @@ const paddle::any& Call::FindAttribute(std::string_view name) const {
   for (size_t i = 0; i < op_.attributes.size(); ++i) {
     const std::string& declared = op_.attributes[i];
     if (StartsWith(declared, name) && declared[name.size()] == ':') return attributes_.at(i);
+  }
+  for (size_t i = 0; stored_ && i < stored_->size(); ++i) {
+    if ((*stored_)[i].first == name) return (*stored_)[i].second;
   }
   PADDLE_THROW(phi::errors::NotFound("%s lacks the attribute %s", op_.name, std::string(name)));
 }

@@ -48,6 +48,11 @@ struct GradientOperator {
   Dtypes (*infer_dtypes)(const Call&) = nullptr;
 };
 
+// Paddle parses and copies every attribute in every call. So dygraph's busiest operator has those
+// that seldom change stored once, for good, and is passed only this one: where they are.
+inline const std::string kStored = "stored: int64_t";
+using StoredAttributes = std::vector<std::pair<std::string, paddle::any>>;
+
 // A list among an operator's inputs, whose entries the attribute "operands" names.
 inline const std::string kOperands = paddle::Vec("Operands");
 
@@ -83,8 +88,7 @@ class Call {
     DataType dtype;
   };
 
-  Call(const Operator& op, const GradientOperator* gradient, const Attributes& attributes)
-      : op_(op), gradient_(gradient), attributes_(attributes) {}
+  Call(const Operator& op, const GradientOperator* gradient, const Attributes& attributes);
 
   const Input* Find(std::string_view name) const;
   const Input& Get(std::string_view name) const;
@@ -93,6 +97,7 @@ class Call {
   const Operator& op_;
   const GradientOperator* gradient_;
   const Attributes& attributes_;
+  const StoredAttributes* stored_ = nullptr;
   std::vector<Input> inputs_;
   bool lists_operands_ = false;
 };

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -47,7 +48,7 @@ def run_experts(
     operands["Scores"] = widened(scores, operands["X"])
     if paddle.in_dynamic_mode():
         constants = {"Ids": ids.detach()} | ({} if num_slots is None else {"Counts": num_slots})
-        return _run_in_dygraph(operands, constants, experts, settings=[])
+        return _run_in_dygraph(operands, constants, experts, {"settings": []})
 
     operator = _PLAIN if experts.up.bias is None else _BIASED
     return operator(
@@ -77,13 +78,9 @@ def run_layer(
         **experts.up.named(UP),
         **experts.down.named(DOWN),
     }
-    return _run_in_dygraph(
-        autocast(operands),
-        kept_inputs(x, router),
-        experts,
-        settings=router.settings.encoded(),
-        **forward_inputs(router, mask),
-    )
+    of_router = forward_inputs(router, mask)
+    of_router["settings"] = router.settings.encoded()
+    return _run_in_dygraph(autocast(operands), kept_inputs(x, router), experts, of_router)
 
 
 def gemm_path(x: Tensor, d_hidden: int, gemm: str) -> str:
@@ -99,19 +96,37 @@ def _run_in_dygraph(
     operands: dict[str, Tensor],
     constants: dict[str, Tensor],
     experts: ExpertArguments,
-    **of_router: object,
+    of_router: dict[str, Any],
 ) -> Tensor:
-    wanted = []
+    wanted: tuple[str, ...] = ()
     if paddle.is_grad_enabled():
-        wanted = [name for name, tensor in operands.items() if not tensor.stop_gradient]
+        wanted = tuple([name for name, tensor in operands.items() if not tensor.stop_gradient])
     operands |= constants
-    return _LAYER(
-        Operands=list(operands.values()),
-        operands=list(operands),
+    stored = _stored(
+        tuple(operands),
+        wanted,
+        main_grad_keys(operands, wanted),
+        experts.activation,
+        experts.training,
+        experts.gemm,
+    )
+    return _LAYER(Operands=list(operands.values()), stored=stored, **of_router)["Y"]
+
+
+@functools.cache
+def _stored(
+    operands: tuple[str, ...],
+    wanted: tuple[str, ...],
+    main_grads: tuple[tuple[str, int], ...],
+    activation: str,
+    training: bool,
+    gemm: str,
+) -> int:
+    return native.store_attributes(
+        operands=operands,
         wanted_grads=wanted,
-        main_grads=main_grad_keys(operands, wanted),
-        activation=experts.activation,
-        keep_pre_activation=experts.training and bool(wanted),
-        portable=experts.gemm == "portable",
-        **of_router,
-    )["Y"]
+        main_grads=[dict(main_grads).get(name, 0) for name in operands],
+        activation=activation,
+        keep_pre_activation=bool(training and wanted),
+        portable=gemm == "portable",
+    )

@@ -22,14 +22,16 @@ _weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary
 _stand_ins: dict[int, Tensor] = {}  # For each open `main_grad` that the kernels cannot write to.
 
 
-def main_grad_keys(operands: dict[str, Tensor], wanted: list[str]) -> list[int]:
-    """Return a key for each operand that has a `main_grad` to add to, or 0; or nothing at all."""
-    adding = [name for name in _MAY_ADD if name in wanted and hasattr(operands[name], "main_grad")]
-    if not adding:
-        return []
-    for name in adding:
-        _weights[id(operands[name])] = operands[name]
-    return [id(tensor) if name in adding else 0 for name, tensor in operands.items()]
+def main_grad_keys(
+    operands: dict[str, Tensor], wanted: tuple[str, ...]
+) -> tuple[tuple[str, int], ...]:
+    """Return the name and a key of each operand that has a `main_grad` to add to."""
+    keys: tuple[tuple[str, int], ...] = ()
+    for name in _MAY_ADD:
+        if name in wanted and hasattr(weight := operands[name], "main_grad"):
+            _weights[id(weight)] = weight
+            keys += ((name, id(weight)),)
+    return keys
 
 
 def _open(key: int) -> int:

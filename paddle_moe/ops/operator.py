@@ -13,6 +13,10 @@ from .._paddle.operators import append_op, run_custom_op
 from .library import native
 
 _DESCRIPTIONS = native.describe_operators()
+_AUTO_PARALLEL = (
+    "paddle_moe does not support auto-parallel tensors (those of shard_tensor and shard_layer); "
+    "spread the experts with ep_group and parallel.prepare instead"
+)
 
 
 class Operator:
@@ -28,15 +32,17 @@ class Operator:
             [re.split("[@:]", declared)[0] for declared in description[part]]
             for part in ("inputs", "attributes", "outputs", "differentiated")
         )
+        self._names = frozenset(self._inputs + self._attributes)
 
     def __call__(self, **arguments: Any) -> dict[str, Tensor]:
         """An optional input may be None, or left out."""
-        inputs = [arguments.pop(name, None) for name in self._inputs]
-        attributes = [arguments.pop(name) for name in self._attributes]
-        if arguments:
-            raise TypeError(f"{self._op_type} takes no {', '.join(arguments)}")
+        if not self._names.issuperset(arguments):
+            raise TypeError(f"{self._op_type} takes no {', '.join(set(arguments) - self._names)}")
+        inputs = list(map(arguments.get, self._inputs))
+        attributes = list(map(arguments.__getitem__, self._attributes))
         if paddle.in_dynamic_mode():
-            outputs = run_custom_op(self._op_type, *self._as_recorded(inputs), *attributes)
+            self._prepare_for_recording(inputs)
+            outputs = run_custom_op(self._op_type, *inputs, *attributes)
         else:
             native.take_inference_error()  # One may be left from a program that failed to run.
             outputs = append_op(self._op_type, inputs, attributes)
@@ -51,23 +57,18 @@ class Operator:
         wanted = [name for name, t in inputs.items() if name in always or not t.stop_gradient]
         return native.encode_wanted(self._differentiated, wanted)
 
-    def _as_recorded(self, inputs: list[Any]) -> list[Any]:
+    def _prepare_for_recording(self, inputs: list[Any]) -> None:
         # Paddle records a custom operator even under `no_grad`. And it waits for good for the
         # gradient of any input that asks for one, as ids from `paddle.topk` do, and then silently
         # leaves out all that lies behind it.
         recorded = self._differentiated if paddle.is_grad_enabled() else ()
-        return [
-            None if value is None else _checked(value, name in recorded)
-            for name, value in zip(self._inputs, inputs, strict=False)
-        ]
-
-
-def _checked(value: Any, keeps_gradient: bool) -> Any:
-    if isinstance(value, list):
-        return [_checked(tensor, keeps_gradient) for tensor in value]
-    if value.is_dist():
-        raise TypeError(
-            "paddle_moe does not support auto-parallel tensors (those of shard_tensor and "
-            "shard_layer); spread the experts with ep_group and parallel.prepare instead"
-        )
-    return value if keeps_gradient or value.stop_gradient else value.detach()
+        for at, given in enumerate(inputs):
+            if given is None:
+                continue
+            is_list = type(given) is list
+            tensors = given if is_list else [given]
+            if any(map(Tensor.is_dist, tensors)):
+                raise TypeError(_AUTO_PARALLEL)
+            if self._inputs[at] not in recorded:
+                tensors = [t if t.stop_gradient else t.detach() for t in tensors]
+                inputs[at] = tensors if is_list else tensors[0]
