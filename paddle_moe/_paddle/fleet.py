@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -14,14 +14,12 @@ from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.utils import sequence_parallel_utils
-from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionLayer,
     MixPrecisionOptimizer,
 )
 
 from .modes import in_to_static, is_called_from
-from .optimizers import Gradients
 
 __all__ = ["Group", "HybridParallelOptimizer", "MetaParallelBase", "PipelineLayer"]
 
@@ -77,20 +75,22 @@ def pipeline_loss_divisor(model: nn.Layer) -> int:
     return 1
 
 
-def tied_to_an_earlier_stage(model: nn.Layer) -> list[Tensor]:
-    """Return this stage's copies of weights that an earlier one holds too.
+def tied_across_stages(model: nn.Layer) -> list[Tensor]:
+    """Return this stage's copies of weights that another one holds too."""
+    return [weight for weight, _ in _ties(model)]
 
-    Paddle's own mark for those, `is_firstly_shared`, is never set in 3.3.
-    """
+
+def tied_to_an_earlier_stage(model: nn.Layer) -> list[Tensor]:
+    """Return some of those. Paddle's own mark, `is_firstly_shared`, is never set in 3.3."""
+    return [weight for weight, ranks in _ties(model) if dist.get_rank() != min(ranks)]
+
+
+def _ties(model: nn.Layer) -> Iterator[tuple[Tensor, list[int]]]:
     pipeline = find_wrapper(PipelineLayer, model)
-    copies = []
     for tie in pipeline.shared_comm.values() if pipeline is not None else ():
         names = tie["weight_attr"]
-        if dist.get_rank() != min(tie["ranks"]):
-            copies += [
-                getattr(tie["layer"], n) for n in ([names] if isinstance(names, str) else names)
-            ]
-    return copies
+        for name in [names] if isinstance(names, str) else names:
+            yield getattr(tie["layer"], name), tie["ranks"]
 
 
 def split_axis(layer: nn.Layer, parameter: Tensor) -> int | None:
@@ -102,53 +102,14 @@ def split_axis(layer: nn.Layer, parameter: Tensor) -> int | None:
     return 0 if isinstance(layer, sequence_parallel_utils.RowSequenceParallelLinear) else None
 
 
-def average_in_buckets(parameters: list[Tensor], group: Group) -> None:
-    """Average the gradients that the parameters have."""
-    fused_allreduce_gradients_with_group(parameters, group)
-
-
 def stop_reducing(wrapper: paddle.DataParallel) -> None:
     """Switch its reducer off for good."""
     wrapper.grad_need_sync = False
 
 
-def leaves_averaging_to_the_model(optimizer: HybridParallelOptimizer) -> bool:
-    """Say whether fleet expects DataParallel to average the gradients."""
-    return bool(optimizer._use_dp_mode)
-
-
-def reduce_gradients(optimizer: HybridParallelOptimizer, parameters: list[Tensor]) -> None:
-    """Run the first half of fleet's step, on these parameters alone."""
-    optimizer._hybrid_sync_grad(parameters)
-
-
 def update_parameters(optimizer: HybridParallelOptimizer, parameters: list[Tensor]) -> None:
-    """Run its second half. These are the parameters that it keeps alike across ranks."""
+    """Run fleet's step without its reductions. It keeps these parameters alike across ranks."""
     optimizer._step(parameters)
-
-
-def shard_only(
-    optimizer: HybridParallelOptimizer,
-    shared_out: list[Tensor],
-    also_updated: list[Tensor],
-    their_gradients: Callable[[], Gradients],
-) -> None:
-    """Make sharding stage 1 share out only some parameters, and update others here beside them."""
-    sharding = optimizer._inner_opt
-    everything, sharding._parameter_list = sharding._parameter_list, shared_out
-    sharding._rank2params = sharding._partition_parameters()
-    sharding._param2rank = sharding._map_param_to_rank()
-    sharding._parameter_list = everything  # For `clear_grad` and the loss scaler.
-    updated = sharding._rank2params[sharding._sharding_rank] + also_updated
-    for name in ("_parameter_list", "_param_groups"):
-        sharding._set_inner_opt_attr(name, list(updated))
-
-    def apply(params_grads: Gradients, **kwargs: Any) -> Any:
-        gradients = params_grads + their_gradients()
-        return sharding._inner_opt._apply_optimize(params_grads=gradients, **kwargs)
-
-    sharding._apply_optimize = apply
-    sharding.set_state_dict = sharding._inner_opt.set_state_dict  # Its own drops the others'.
 
 
 class OptimizerWrapper(HybridParallelOptimizer):

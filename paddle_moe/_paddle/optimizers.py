@@ -49,7 +49,8 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
     """Return all that an optimizer or a wrapper of one was given, in groups or not."""
-    listed = optimizer._parameter_list or []
+    # With `tensor_fusion`, the second list holds fused tensors.
+    listed = getattr(optimizer, "_origin_parameter_list", None) or optimizer._parameter_list or []
     return [
         p for entry in listed for p in (entry["params"] if isinstance(entry, dict) else [entry])
     ]

@@ -11,11 +11,13 @@ from paddle import Tensor, nn
 from paddle.optimizer import Optimizer
 
 from .._paddle import fleet
+from .._paddle.fused_buffers import overlap_only, overlapping_pipeline, parameters_in
 from .._paddle.optimizers import Gradients, parameters_of, unwrapped
 from .._paddle.tensors import after_each_gradient
 from ..routing.router import update_selection_bias
-from .fleet.sharding import ExpertShards
-from .gradients import find_gradient, gradient_of
+from .buckets import Route, sum_in_buckets
+from .fleet.sharding import Shards
+from .gradients import Usage, find_gradient, gradient_of
 from .plan import Plan
 from .survey import Survey
 
@@ -40,11 +42,12 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         self._all = parameters = parameters_of(optimizer)
         self._experts = plan.in_order([p for p in parameters if plan[p].is_expert])
         self._dense = [p for p in parameters if not plan[p].is_expert]
-        self._shards = None
+        self._shards, self._averaged_by_us = None, self._take_over_averaging()
         if plan.topology.sharding.size > 1:
-            self._shards = ExpertShards(optimizer, self._dense, self._experts, plan)
-        self._averages_dense = self._take_over_averaging()
-        self._survey = Survey(plan, parameters)
+            pipeline = overlapping_pipeline(model, "sharding")
+            self._shards = Shards(optimizer, self._dense, self._experts, plan, pipeline)
+        self._usage = Usage([] if self._shards is None else self._shards.fused)
+        self._survey = Survey(plan, parameters, self._usage)
         self._is_reduced = self._watches_backward = False
 
     @paddle.no_grad()
@@ -56,8 +59,6 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
             self._wrapped.step()
         else:
             fleet.update_parameters(self._fleet, self._dense)
-        if self._shards is not None:
-            self._shards.broadcast()
         update_selection_bias(self._model)
 
     def minimize(
@@ -73,18 +74,22 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         self.step()
         return [], []
 
-    def clear_grad(self, *args: Any, **kwargs: Any) -> None:
+    def clear_grad(self, set_to_zero: bool = True) -> None:
         """As for any optimizer."""
         self._is_reduced = False
-        self._wrapped.clear_grad(*args, **kwargs)
+        self._wrapped.clear_grad(set_to_zero)
+        if not set_to_zero:
+            self._usage.forget()
 
     @paddle.no_grad()
     def true_gradients(self) -> Gradients:
         """Reduce the gradients ahead of the step, and return those that this rank will apply."""
         self._reduce()
         self._refuse_further_backward_passes()
-        updated = (p for p in parameters_of(unwrapped(self)) if not p.stop_gradient)
-        return [(p, grad) for p in updated if (grad := find_gradient(p)) is not None]
+        if self._shards is not None:
+            return self._shards.gradients()
+        trained = (p for p in self._all if not p.stop_gradient)
+        return [(p, grad) for p in trained if (grad := find_gradient(p)) is not None]
 
     def _overflow_to_act_on(self, found: Any) -> Any:
         if not self._knows_scaler:
@@ -105,42 +110,46 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
             self._is_reduced = False
         return found
 
-    def _take_over_averaging(self) -> bool:
-        """Say whether the dense gradients are ours to average, since no wrapper would."""
-        if self.plan.topology.data.size == 1:
-            return False
-        if self._fleet is not None and not fleet.leaves_averaging_to_the_model(self._fleet):
-            return False
+    def _take_over_averaging(self) -> set[str]:
+        """Name the dense parameters whose gradients no wrapper averages over the data ranks."""
+        names = {parameter.name for parameter in self._dense}
+        if (pipeline := overlapping_pipeline(self._model, "dp")) is not None:
+            overlapped = parameters_in(overlap_only(pipeline, self._wrapped, self._dense))
+            return names - {parameter.name for parameter in overlapped}
         wrapper = fleet.find_wrapper(paddle.DataParallel, self._model)
         if wrapper is not None and any(hasattr(p, "main_grad") for p in self._dense):
             fleet.stop_reducing(wrapper)  # Its reducer knows only `grad`.
-            return True
-        return wrapper is None
+        elif wrapper is not None or self.plan.topology.data.size == 1:
+            return set()
+        return names
 
     def _reduce(self) -> None:
-        topology = self.plan.topology
-        if self._is_reduced or topology.world.size == 1:
+        plan, shards = self.plan, self._shards
+        if self._is_reduced or plan.topology.world.size == 1:
             return
-        used = self._survey.take()
-        for parameter in self.plan.in_order(used):
-            self._scale_and_sum(parameter)
-        dense = [parameter for parameter in used if not self.plan[parameter].is_expert]
-        if self._averages_dense:
-            fleet.average_in_buckets(dense, topology.data.group)
-        elif self._fleet is not None:
-            fleet.reduce_gradients(self._fleet, self._dense)
+        used = plan.in_order(self._survey.take())
+        dense = [parameter for parameter in used if not plan[parameter].is_expert]
+        experts = [parameter for parameter in used if plan[parameter].is_expert]
+        for parameter in experts:
+            if plan[parameter].scale != 1:
+                gradient_of(parameter).scale_(plan[parameter].scale)
+        if shards is None:
+            self._sum_as_planned(used)
+            self._average([(parameter, gradient_of(parameter)) for parameter in dense])
+        else:
+            shards.finish_overlap()
+            self._sum_as_planned(dense)
+            shards.reduce(dense, experts)
+            self._average(shards.dense_gradients())
         self._is_reduced = True
 
-    def _scale_and_sum(self, parameter: Tensor) -> None:
-        grad, plan = gradient_of(parameter), self.plan[parameter]
-        if plan.scale != 1:
-            grad.scale_(plan.scale)
-        if plan.summed_over.size == 1:
-            return
-        if plan.is_expert and self._shards is not None:
-            dist.reduce(grad, self._shards.owners[parameter.name], group=plan.summed_over.group)
-        else:
-            dist.all_reduce(grad, group=plan.summed_over.group)
+    def _sum_as_planned(self, parameters: list[Tensor]) -> None:
+        sum_in_buckets((gradient_of(p), Route(self.plan[p].summed_over)) for p in parameters)
+
+    def _average(self, gradients: Gradients) -> None:
+        ranks = self.plan.topology.data
+        grads = [grad for parameter, grad in gradients if parameter.name in self._averaged_by_us]
+        sum_in_buckets((grad.scale_(1 / ranks.size), Route(ranks)) for grad in grads)
 
     def _refuse_further_backward_passes(self) -> None:
         def refuse() -> None:

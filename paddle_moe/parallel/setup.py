@@ -17,7 +17,7 @@ from ..checks import require_count, require_flag, require_layer
 from ..dispatch.layer_plan import PlannedLayer
 from ..routing.aux_loss import set_aux_loss_scale
 from .clip import GlobalNormClip
-from .fleet.refusals import require_elementwise, require_supported
+from .fleet.refusals import require_elementwise, require_supported, splits_parameters
 from .optimizer import ExpertOptimizer
 from .plan import Plan, make_plan
 from .static import StaticExpertOptimizer
@@ -59,14 +59,14 @@ def prepare(
             "scaler and accumulate_steps are for dygraph mode; in a static program, call "
             "set_aux_loss_scale before the layers"
         )
-    require_supported(model, optimizer)
+    require_supported(model, optimizer, scaler)
     rules, is_static = with_inner(unwrapped(optimizer)), not paddle.in_dynamic_mode()
     trained = [] if is_static else parameters_of(optimizer)
     with eagerly():
         topology = Topology.current()
         _require_wrapped(model, optimizer, topology)
         plan = make_plan(model, trained, topology, sequence_parallel=sequence_parallel)
-    for rule in rules if plan.has_spread_experts else ():
+    for rule in rules if plan.has_spread_experts or splits_parameters() else ():
         require_elementwise(rule)
 
     for layer in model.sublayers(include_self=True):

@@ -11,15 +11,15 @@ from paddle import Tensor
 
 from .._paddle.tensors import after_each_gradient, dtype_name
 from ..ops.collectives import shake_hands, sum_over_ranks
-from .gradients import find_gradient
+from .gradients import Usage
 from .plan import Plan
 
 
 class Survey:
     """Finds the parameters that any rank has a gradient for. One process would skip the others."""
 
-    def __init__(self, plan: Plan, parameters: list[Tensor]) -> None:
-        self._plan, self._candidates = plan, parameters
+    def __init__(self, plan: Plan, parameters: list[Tensor], usage: Usage) -> None:
+        self._plan, self._candidates, self._usage = plan, parameters, usage
         self._probe = _Probe([p for p in parameters if plan[p].is_expert])
 
     def take(self) -> list[Tensor]:
@@ -32,7 +32,7 @@ class Survey:
         trains, has_gradient, measured, factors = _parts(own, plan)
         for parameter in trained:
             trains[plan[parameter].index] = 1
-            has_gradient[plan[parameter].index] = find_gradient(parameter) is not None
+            has_gradient[plan[parameter].index] = self._usage.has_gradient(parameter)
         if (factor := self._probe.take_factor()) is not None:
             measured[world.rank], factors[world.rank] = 1, factor
 

@@ -7,6 +7,7 @@ optimizer is fleet's own, and the package's operators still talk through gloo.
 import collections
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import socket
@@ -16,6 +17,8 @@ import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed.fleet.meta_parallel import tensor_parallel
 from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage
+from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from support.ranks import free_port
 
@@ -31,10 +34,18 @@ def install(inboxes):
     _give_each_group_a_store()
     _add_point_to_point(inboxes)
     _add_collectives()
+    _keep_fused_buffers_on_the_host()
     for ops in (paddle._C_ops, paddle._legacy_C_ops):
         ops.c_identity = lambda x, *_: x.clone()
     dist.ParallelEnv._device_id = 0  # PipelineLayer reads it.
     tensor_parallel.broadcast_input_data = _broadcast_inputs
+
+
+def _keep_fused_buffers_on_the_host():
+    tensor_fusion_helper.get_current_device_type = lambda: "gpu"  # It chooses an alignment.
+    group_sharded_storage.device_guard = lambda *_: contextlib.nullcontext()
+    storage = group_sharded_storage.ParamStorage
+    storage.add_rank_params = functools.partialmethod(storage.add_rank_params, convert_gpu=False)
 
 
 def _give_each_group_a_store():

@@ -13,10 +13,15 @@ from paddle.distributed.fleet.utils import mix_precision_utils, recompute
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
 from paddle_moe import MoE, RouterOptions, SharedExpertOptions, parallel, update_selection_bias
+from paddle_moe._paddle.fleet import hybrid_configs, hybrid_group
 from support import assert_close, to_float64
 from support.ranks import on_ranks
 
-WIDTH, EXPERTS, MICRO_BATCH = 16, 8, 3
+WIDTH, EXPERTS, MICRO_BATCH, MAX_NORM = 16, 8, 3, 0.5
+SWITCHES = (
+    *("split_param", "tensor_fusion", "comm_overlap", "release_gradients", "free_grads_in_comm"),
+    *("dp_comm_overlap", "sharding_comm_overlap", "delay_scale_loss"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Plan:
     ep: int | None = None  # The size of the expert group.
     ep_degree: int = 1  # Paddle 3's own topology.
     wrapper: str = "fleet"  # Or "DataParallel", or "none".
+    switches: str = ""  # Those of fleet's `sharding_configs` and `pp_configs` to turn on.
     chunks: int = 1  # Of an interleaved pipeline.
     micro_batches: int = 1
     recompute: str = ""  # "reentrant" or "hooks"
@@ -41,6 +47,7 @@ class Plan:
     optimizer: str = "Momentum"
     param_groups: bool = False
     main_grad: bool = False
+    script_clips: bool = False  # In place of the optimizer.
     autocast: str = ""  # The type of the MoE layers' products.
     scaler: bool = False
     overflow_at: int | None = None
@@ -176,7 +183,7 @@ def new_optimizer(plan, model):
     optimizer = getattr(paddle.optimizer, plan.optimizer)(
         rate,
         parameters=parameters,
-        grad_clip=nn.ClipGradByGlobalNorm(0.5),
+        grad_clip=None if plan.script_clips else nn.ClipGradByGlobalNorm(MAX_NORM),
     )
     return optimizer, rate
 
@@ -209,9 +216,9 @@ def start_model(plan, ep_group=None):
     return model
 
 
-def outcome(model, plan, losses):
+def outcome(model, plan, losses, norms):
     parts = [(name, to_float64(t), index) for name, t, _, index in parts_of(model, plan)]
-    return {"losses": losses, "parts": parts}
+    return {"losses": losses, "norms": norms, "parts": parts}
 
 
 def train_alone(plan):
@@ -222,7 +229,7 @@ def train_alone(plan):
     optimizer, rate = new_optimizer(plan, model)
     if plan.load:
         parallel.load_checkpoint(plan.load, model, optimizer)
-    losses = []
+    losses, norms = [], []
     for step in plan.steps:
         losses.append([0] * plan.batches)
         for data_rank in range(plan.batches):
@@ -231,6 +238,8 @@ def train_alone(plan):
                 aux_loss = sum(getattr(layer, "aux_loss", 0) for layer in model)
                 ((loss + aux_loss) / (plan.batches * plan.micro_batches)).backward()
                 losses[-1][data_rank] += loss.item() / plan.micro_batches
+        if plan.script_clips:
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item())
         if step != plan.overflow_at:
             optimizer.step()
         optimizer.clear_grad()
@@ -238,10 +247,22 @@ def train_alone(plan):
         rate.step()
     if plan.save:
         parallel.save_checkpoint(plan.save, model, optimizer)
-    return outcome(model, plan, losses)
+    return outcome(model, plan, losses, norms)
 
 
 def start_fleet(plan):
+    """A further call keeps the layout, and changes the switches."""
+    if hybrid_group() is None:
+        _start_layout(plan)
+    configs, wanted = hybrid_configs(), plan.switches.split()
+    for section in (configs["sharding_configs"], configs["pp_configs"]):
+        for switch in (switch for switch in {*SWITCHES, *wanted} if hasattr(section, switch)):
+            setattr(section, switch, switch in wanted)
+    configs["sharding_configs"].accumulate_steps = plan.micro_batches
+    return hybrid_group()
+
+
+def _start_layout(plan):
     strategy = fleet.DistributedStrategy()
     configs = {f"{axis}_degree": getattr(plan, axis) for axis in ("dp", "sharding", "mp", "pp")}
     if plan.ep_degree > 1:
@@ -252,7 +273,6 @@ def start_fleet(plan):
     rows = batch_of(plan, 0, 0)[0].shape[0] // plan.micro_batches
     strategy.pipeline_configs = {"accumulate_steps": plan.micro_batches, "micro_batch_size": rows}
     fleet.init(is_collective=True, strategy=strategy)
-    return fleet.get_hybrid_communicate_group()
 
 
 def train_rank(plan):
@@ -291,7 +311,7 @@ def train_rank(plan):
     if plan.load:
         parallel.load_checkpoint(plan.load, model, optimizer, scaler=scaler)
 
-    losses = []
+    losses, norms = [], []
     for step in plan.steps:
         overflows = step == plan.overflow_at and dist.get_rank() == dist.get_world_size() - 1
         weight = next((p for p in bare.parameters() if p.ndim == 3), None)
@@ -300,29 +320,35 @@ def train_rank(plan):
             loss = model.train_batch(list(batch_of(plan, step, data_rank)), optimizer, None, scaler)
             losses.append(loss.item())
         else:
-            losses.append(take_step(plan, model, optimizer, scaler, step, data_rank))
+            losses.append(accumulate(plan, model, scaler, step, data_rank))
+            if plan.script_clips:
+                norms.append(parallel.clip_grad_norm_(optimizer, MAX_NORM).item())
+            take_step(optimizer, scaler)
         if hook:
             hook.remove()
         rate.step()
     if plan.save:
         parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler)
     scale = scaler and scaler._scale.item()
-    return outcome(bare, plan, losses) | {"data_rank": data_rank, "scale": scale}
+    return outcome(bare, plan, losses, norms) | {"data_rank": data_rank, "scale": scale}
 
 
-def take_step(plan, model, optimizer, scaler, step, data_rank):
+def accumulate(plan, model, scaler, step, data_rank):
     total = 0
     for x, target in micro_batches_of(plan, step, data_rank):
         loss = mean_square(model(x), target) / plan.micro_batches
         (scaler.scale(loss) if scaler else loss).backward()
         total += loss.item()
+    return total
+
+
+def take_step(optimizer, scaler):
     if scaler:
         scaler.step(optimizer)
         scaler.update()
     else:
         optimizer.step()
     optimizer.clear_grad()
-    return total
 
 
 def run(function, plan, *args):
@@ -341,4 +367,5 @@ def assert_trains_alike(outcomes, expected, tolerance=1e-5, update_tolerance=1e-
             assert_close(moved, updates[name][index], update_tolerance, f"the update of {name}")
         losses = np.array(expected["losses"])[-len(got["losses"]) :, got["data_rank"]]
         np.testing.assert_allclose(got["losses"], losses, rtol=tolerance)
+        np.testing.assert_allclose(got["norms"], expected["norms"], rtol=tolerance)
     assert {name for got in outcomes for name, _, _ in got["parts"]} == updates.keys()

@@ -22,6 +22,7 @@ from .folder import claimed, commit
 from .job import Job
 from .manifest import Manifest, Stored
 from .pieces import Piece, flaw_in
+from .slices import join_slices, values_of
 from .slots import Slots
 from .state import Held, model_state
 from .values import encode
@@ -37,8 +38,8 @@ def save_checkpoint(
 ) -> None:
     """Save a checkpoint, which replaces any in `folder` only once it is complete.
 
-    Call it on every rank, between steps. Each writes part of what it holds, and gathers nothing.
-    It waits for any other save into `folder`.
+    Call it on every rank, between steps. Each writes part of what it holds, and gathers nothing
+    but the slots that `split_param` has cut. It waits for any other save into `folder`.
 
     Args:
         folder: One that all ranks see.
@@ -56,20 +57,21 @@ def save_checkpoint(
     of_model = job.together(lambda: model_state(model, job.topology))
     of_peers = _under_other_ranks_keys(of_model, job)
 
-    def collect() -> tuple[dict[str, Held], dict[str, _Offer], dict[str, Any]]:
+    def collect() -> tuple[dict[str, Held], dict[str, Any]]:
         _require_values(of_model)
-        held = of_model | Slots(job.progress.optimizers, of_peers | of_model).by_key()
-        offers = {key: _offer(one) for key, one in held.items()}
-        return held, offers, job.progress.state() | {"extra": encode("extra", extra)}
+        slots = Slots(job.progress.optimizers, of_peers | of_model).by_key()
+        return slots, job.progress.state() | {"extra": encode("extra", extra)}
 
-    held, offers, state = job.together(collect)
+    slots, state = job.together(collect)
+    held = of_model | job.together(lambda: join_slices(slots, job.topology.sharding))
+    offers = job.together(lambda: {key: _offer(one) for key, one in held.items()})
     names, all_offers = zip(*job.gather((uuid.uuid4().hex, offers)), strict=True)
     writers, rank = _share_out(all_offers), job.topology.world.rank
     shards = [f"shards-{names[0]}/rank-{each}.safetensors" for each in range(len(names))]
 
     def write() -> tuple[int, dict[str, Stored]]:
         own = {key: one for key, one in held.items() if writers[key, one.piece] == rank}
-        parts = {key: (one.piece, arrays.read(one.tensor)) for key, one in own.items()}
+        parts = {key: (one.piece, values_of(one)) for key, one in own.items()}
         return write_shard(job.folder, shards[rank], parts)
 
     with ExitStack() as stack:

@@ -14,6 +14,7 @@ from paddle import Tensor
 from paddle.optimizer import Optimizer
 
 from ..._paddle.optimizers import adopt_slots, draft_with_slots, parameters_of, slots_of
+from ..._paddle.sharding import part_of
 from ..._paddle.tensors import dtype_name
 from .errors import CheckpointError
 from .pieces import Piece
@@ -66,18 +67,19 @@ class Slots:
 
     def _add(self, optimizer: Optimizer, prefix: str) -> None:
         draft = self._draft(optimizer) if paddle.in_dynamic_mode() else optimizer
-        given = set(map(id, parameters_of(optimizer)))
+        given = {id(_whole(parameter)): parameter for parameter in parameters_of(optimizer)}
         for key, owner in self._of_model.items():
             if paddle.in_dynamic_mode() and id(owner.tensor) not in given:
                 continue
+            updated = given.get(id(owner.tensor), owner.tensor)
             slots, master = slots_of(optimizer, owner.tensor)
             new_slots, new_master = slots_of(draft, owner.tensor)
             for name, slot in (slots or new_slots).items():
-                self.held[key][prefix + name] = _held(key, name, slot, owner)
+                self.held[key][prefix + name] = _held(key, name, slot, owner, updated)
                 if name in slots and name in new_slots and draft is not optimizer:
                     self.starts[slot_key(key, prefix + name)] = new_slots[name]
             if (master := new_master if master is None else master) is not None:
-                self.held[key][MASTER_WEIGHT] = owner._replace(tensor=master)
+                self.held[key][MASTER_WEIGHT] = _held(key, MASTER_WEIGHT, master, owner, updated)
 
     def _draft(self, optimizer: Optimizer) -> Optimizer:
         def needs_new_slots(parameter: Tensor) -> bool:
@@ -88,9 +90,10 @@ class Slots:
 
         of_model = {id(held.tensor) for held in self._of_model.values()}
         parameters = parameters_of(optimizer)
-        if foreign := [p for p in parameters if id(p) not in of_model and not p.stop_gradient]:
-            raise CheckpointError(f"optimizer trains {foreign[0].name}, which is not part of model")
-        wanted = [p for p in parameters if id(p) in of_model and needs_new_slots(p)]
+        for whole in map(_whole, parameters):
+            if id(whole) not in of_model and not whole.stop_gradient:
+                raise CheckpointError(f"optimizer trains {whole.name}, which is not part of model")
+        wanted = [p for p in parameters if id(_whole(p)) in of_model and needs_new_slots(_whole(p))]
         draft = draft_with_slots(optimizer, wanted, with_pending_state=not self._is_load)
         self._drafts.append((optimizer, draft))
         return draft
@@ -112,8 +115,26 @@ def _names_by_parameter(keys: Collection[str], of_model: Collection[str]) -> dic
     return dict(names)
 
 
-def _held(key: str, name: str, slot: Tensor, owner: Held) -> Held:
-    shape, own, piece = tuple(slot.shape), owner.piece.own_shape(), owner.piece
+def _whole(parameter: Tensor) -> Tensor:
+    return parameter if (part := part_of(parameter)) is None else part.whole
+
+
+def _held(key: str, name: str, slot: Tensor, owner: Held, updated: Tensor) -> Held:
+    """`updated` is what the optimizer made the slot for: the owner's tensor, or a slice of it."""
+    shape, part = tuple(slot.shape), part_of(updated)
+    if part is None or shape in ((), (1,)):  # Padding keeps a slice from being so small.
+        return _placed(key, name, slot, shape, owner)
+    if shape[-1:] != tuple(updated.shape):
+        raise CheckpointError(
+            f"split_param cuts {key}, and it is not known how it cuts its slot {name}: that has "
+            f"shape {list(shape)}, beside this rank's {updated.shape}"
+        )
+    uncut = shape[:-1] + owner.piece.own_shape()
+    return _placed(key, name, slot, uncut, owner)._replace(elements=part.elements)
+
+
+def _placed(key: str, name: str, slot: Tensor, shape: tuple[int, ...], owner: Held) -> Held:
+    own, piece = owner.piece.own_shape(), owner.piece
     if piece.stop is None:
         return Held(slot, Piece(shape), owner.may_differ)
     # A count of steps or a power of beta has one element, and so may a rank's part of a parameter.

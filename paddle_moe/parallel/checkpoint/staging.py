@@ -14,6 +14,7 @@ from ..._paddle.tensors import dtype_name
 from .errors import CheckpointError
 from .files import Reader, checksum_of
 from .pieces import Piece
+from .slices import cut_to_slice
 from .slots import MASTER_WEIGHT, Slots, slot_key
 from .state import Held
 
@@ -36,6 +37,7 @@ def stage(reader: Reader, of_model: Mapping[str, Held], slots: Slots) -> list[St
         if held.size == 0:
             continue
         values = _converted(source, _read(reader, source, held), dtype_name(held.tensor))
+        values = cut_to_slice(values, held)
         first = staged.setdefault(id(held.tensor), Staged(source, held.tensor, values))
         if first.values is not values and checksum_of(first.values) != checksum_of(values):
             raise CheckpointError(

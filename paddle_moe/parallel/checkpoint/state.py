@@ -24,11 +24,13 @@ class Held(NamedTuple):
 
     Attributes:
         may_differ: Whether nothing keeps the ranks' copies alike, so that a save must compare them.
+        elements: For a slot under `split_param`, those of the flat piece that its last axis holds.
     """
 
     tensor: Tensor
     piece: Piece
     may_differ: bool = False
+    elements: range | None = None
 
     @property
     def size(self) -> int:

@@ -10,21 +10,22 @@ import paddle
 from paddle import nn
 
 from ..._paddle.fleet import HybridParallelOptimizer, bypasses_step, hybrid_configs, hybrid_group
-from ..._paddle.optimizers import clips_of, unwrapped, with_inner
+from ..._paddle.optimizers import clips_of, parameters_of, unwrapped, with_inner
 
-_FLEET_SWITCHES = {
-    "sharding_configs": ("split_param", "tensor_fusion", "comm_overlap"),
-    "pp_configs": ("dp_comm_overlap", "sharding_comm_overlap", "use_dualpipev"),
+_REFUSED_SWITCHES = {
+    "sharding_configs": ("free_grads_in_comm", "enable_fuse_optimizer_states"),
+    "pp_configs": ("use_dualpipev",),
 }
+_FUSING_SWITCHES = ("split_param", "tensor_fusion", "comm_overlap")
 
 
-def require_supported(model: nn.Layer, optimizer: Any) -> None:
+def require_supported(model: nn.Layer, optimizer: Any, scaler: Any) -> None:
     """Raise ValueError, naming the first setting that is not supported."""
-    for setting in _unsupported(model, optimizer):
+    for setting in _unsupported(model, optimizer, scaler):
         raise ValueError(f"paddle_moe.parallel.prepare does not support {setting}")
 
 
-def _unsupported(model: nn.Layer, optimizer: Any) -> Iterator[str]:
+def _unsupported(model: nn.Layer, optimizer: Any, scaler: Any) -> Iterator[str]:
     if any(type(part).__name__.startswith("GroupSharded") for part in (model, optimizer)):
         yield "sharding stages 2 and 3 (group_sharded_parallel); use fleet's sharding_degree"
     if isinstance(getattr(optimizer, "user_defined_optimizer", None), paddle.optimizer.Optimizer):
@@ -45,18 +46,47 @@ def _unsupported(model: nn.Layer, optimizer: Any) -> Iterator[str]:
         yield "sep_degree or cp_degree above 1"
     if int(os.environ.get("FLAGS_shard_norm_align_dp", "0")):  # noqa: SIM112
         yield "FLAGS_shard_norm_align_dp"
-    for section, switches in _FLEET_SWITCHES.items():
-        for switch in switches:
-            if getattr(configs[section], switch, False):
-                yield f"{section}.{switch}, which fleet would apply to the experts too"
+    for section, switches in _REFUSED_SWITCHES.items():
+        yield from (f"{section}.{s}" for s in switches if getattr(configs[section], s, False))
+    if hybrid.get_sharding_parallel_world_size() > 1:
+        yield from _unsupported_with_sharding(optimizer, scaler)
+
+
+def _unsupported_with_sharding(optimizer: Any, scaler: Any) -> Iterator[str]:
+    hybrid, configs = hybrid_group(), hybrid_configs()
+    sharding, pipeline = configs["sharding_configs"], configs["pp_configs"]
+    has_stages = hybrid.get_pipe_parallel_world_size() > 1
+    if sharding.comm_overlap and scaler is not None and scaler.is_enable():
+        yield "sharding_configs.comm_overlap with a scaler, which unscales gradients in transit"
+    if sharding.comm_overlap and has_stages:
+        yield "sharding_configs.comm_overlap in a pipeline; use pp_configs.sharding_comm_overlap"
+    if pipeline.sharding_comm_overlap and not has_stages:
+        yield "pp_configs.sharding_comm_overlap outside a pipeline; use comm_overlap"
+    for switch in _FUSING_SWITCHES if pipeline.dp_comm_overlap and has_stages else ():
+        if getattr(sharding, switch):
+            yield f"pp_configs.dp_comm_overlap with {switch}, since each wants buffers of its own"
+    if sharding.split_param:
+        ranks = hybrid.get_sharding_parallel_group().ranks
+        for parameter in parameters_of(optimizer):
+            color = getattr(parameter, "color", None)
+            group = color.get("group") if isinstance(color, dict) else None
+            if group is not None and group.ranks != ranks and not getattr(parameter, "no_sync", 0):
+                yield f"split_param over the ranks {group.ranks}, as {parameter.name}'s color asks"
+
+
+def splits_parameters() -> bool:
+    """Say whether fleet's optimizer updates slices of the parameters."""
+    hybrid = hybrid_group()
+    is_sharded = hybrid is not None and hybrid.get_sharding_parallel_world_size() > 1
+    return is_sharded and hybrid_configs()["sharding_configs"].split_param
 
 
 def require_elementwise(optimizer: paddle.optimizer.Optimizer) -> None:
-    """Refuse rules that use a whole tensor's norm, since a rank holds only part of the experts'."""
+    """Refuse rules that use a whole tensor's norm, where a rank has only part of some."""
     whole_tensor = (paddle.optimizer.Lamb, paddle.optimizer.LBFGS, nn.ClipGradByNorm)
     for rule in (optimizer, *clips_of(optimizer)):
         if isinstance(rule, whole_tensor) or type(rule).__name__.startswith("Lars"):
             raise ValueError(
-                f"{type(rule).__name__} uses the norm of each whole tensor, but a rank holds only "
-                "part of the experts'"
+                f"{type(rule).__name__} uses the norm of each whole tensor, but with spread "
+                "experts or split_param a rank has only part of some"
             )

@@ -1,54 +1,81 @@
-"""Sharding stage 1, with the state of each expert tensor kept by one of its replicas."""
+"""Sharding stage 1, with the experts kept from fleet's optimizer, which takes them for copies."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from typing import Any
 
-import paddle.distributed as dist
-from paddle import Tensor
+from paddle import Tensor, nn
 
-from ..._paddle.fleet import shard_only
+from ..._paddle.fleet import tied_across_stages
+from ..._paddle.fused_buffers import finish_reducing, overlap_only, parameters_in
 from ..._paddle.optimizers import Gradients
+from ..._paddle.sharding import Stage1
 from ...ops.ranks import Ranks
-from ..gradients import find_gradient
 from ..plan import Plan
+from .shares import DenseTensors, FusedTensors, OwnedTensors, Share, Slices
 
 
-class ExpertShards:
-    """Takes the experts out of fleet's sharding optimizer, which takes them for copies.
+class Shards:
+    """This rank's shares of the dense parameters and of the experts'.
+
+    Args:
+        pipeline: One that is to average the dense gradients over the sharding ranks, or None.
 
     Attributes:
-        owners: The global rank that updates each expert parameter, by name.
+        fused: The parameters whose gradients lie in fused buffers.
     """
 
     def __init__(
-        self, optimizer: Any, dense: list[Tensor], experts: list[Tensor], plan: Plan
+        self,
+        optimizer: Any,
+        dense: list[Tensor],
+        experts: list[Tensor],
+        plan: Plan,
+        pipeline: nn.Layer | None,
     ) -> None:
-        self._experts, self._plan = experts, plan
-        self.owners = self._share_out()
-        owned = [p for p in experts if self.owners[p.name] == dist.get_rank()]
+        self._stage = stage = Stage1(optimizer)
+        dense = [p for p in dense if not (stage.fuses and p.stop_gradient)]
+        stage.start_anew(dense)
+        overlapped = []
+        if pipeline is not None:
+            # Stages add up these gradients last, which is too late if each has kept only a share.
+            tied = {parameter.name for parameter in tied_across_stages(pipeline)}
+            overlapped = overlap_only(pipeline, optimizer, [p for p in dense if p.name not in tied])
+        self.fused = dense if stage.fuses else parameters_in(overlapped)
+        self._dense = _dense_share(stage, dense, plan.topology.sharding, overlapped)
+        self._experts: Share = OwnedTensors.among_replicas(experts, plan)
+        self._used_dense: list[Tensor] = []
+        self._used_experts: list[Tensor] = []
+        stage.take_over_step(self._dense.updated() + self._experts.updated(), self._step)
 
-        def owned_gradients() -> Gradients:
-            trained = (p for p in owned if not p.stop_gradient)
-            return [(p, grad) for p in trained if (grad := find_gradient(p)) is not None]
+    def finish_overlap(self) -> None:
+        """Wait for what `comm_overlap` has started. A pipeline waits by itself."""
+        if self._stage.overlaps:
+            finish_reducing(self._stage.buffers)
 
-        shard_only(optimizer, dense, owned, owned_gradients)
+    def reduce(self, dense: list[Tensor], experts: list[Tensor]) -> None:
+        """Bring their gradients to the ranks that apply them. The next step updates these alone."""
+        self._used_dense, self._used_experts = dense, experts
+        self._experts.reduce(experts)
+        self._dense.reduce(dense)
 
-    def broadcast(self) -> None:
-        """Copy each updated parameter from its owner."""
-        for parameter in self._experts:
-            replicas = self._plan[parameter].summed_over
-            if replicas.size > 1 and not parameter.stop_gradient:
-                dist.broadcast(parameter, self.owners[parameter.name], replicas.group)
+    def dense_gradients(self) -> Gradients:
+        """Return those that came here."""
+        return self._dense.gradients(self._used_dense)
 
-    def _share_out(self) -> dict[str, int]:
-        owners = {}
-        loads: dict[Ranks, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-        for parameter in sorted(self._experts, key=lambda p: -math.prod(p.shape)):
-            replicas = self._plan[parameter].summed_over
-            holders = replicas.members if replicas.size > 1 else [dist.get_rank()]
-            owner = owners[parameter.name] = min(holders, key=loads[replicas].__getitem__)
-            loads[replicas][owner] += math.prod(parameter.shape)
-        return owners
+    def gradients(self) -> Gradients:
+        """Return the experts' too."""
+        return self.dense_gradients() + self._experts.gradients(self._used_experts)
+
+    def _step(self) -> None:
+        self._stage.update(self.gradients())
+        self._dense.publish(self._used_dense)
+        self._experts.publish(self._used_experts)
+
+
+def _dense_share(stage: Stage1, dense: list[Tensor], ranks: Ranks, overlapped: list[Any]) -> Share:
+    if stage.splits:
+        return Slices(stage, dense, overlapped)
+    if stage.fuses:
+        return FusedTensors(stage, dense, ranks)
+    return DenseTensors(stage, dense, ranks, overlapped)
