@@ -29,6 +29,12 @@ def drop_gradients(parameters: Iterable[Tensor]) -> None:
             parameter.clear_gradient(False)
 
 
+def keep_gradients_in_place(parameters: Iterable[Tensor]) -> None:
+    """Make the next backward pass add to their `grad`. After `clear_grad`, it would replace it."""
+    for parameter in parameters:
+        parameter._unset_fake_empty()
+
+
 def abandon(buffers: Iterable[FusedBuffer]) -> None:
     """Empty them, and make them ignore their backward hooks, which Paddle cannot remove."""
     for buffer in buffers:

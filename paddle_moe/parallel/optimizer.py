@@ -11,7 +11,12 @@ from paddle import Tensor, nn
 from paddle.optimizer import Optimizer
 
 from .._paddle import fleet
-from .._paddle.fused_buffers import overlap_only, overlapping_pipeline, parameters_in
+from .._paddle.fused_buffers import (
+    keep_gradients_in_place,
+    overlap_only,
+    overlapping_pipeline,
+    parameters_in,
+)
 from .._paddle.optimizers import Gradients, parameters_of, unwrapped
 from .._paddle.tensors import after_each_gradient
 from ..routing.router import update_selection_bias
@@ -42,11 +47,14 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         self._all = parameters = parameters_of(optimizer)
         self._experts = plan.in_order([p for p in parameters if plan[p].is_expert])
         self._dense = [p for p in parameters if not plan[p].is_expert]
-        self._shards, self._averaged_by_us = None, self._take_over_averaging()
+        self._shards, self._fused = None, self._overlapped_over_data()
+        self._averaged_by_us = self._take_over_averaging() - {p.name for p in self._fused}
         if plan.topology.sharding.size > 1:
             pipeline = overlapping_pipeline(model, "sharding")
             self._shards = Shards(optimizer, self._dense, self._experts, plan, pipeline)
-        self._usage = Usage([] if self._shards is None else self._shards.fused)
+            self._fused += self._shards.fused
+        keep_gradients_in_place(self._fused)
+        self._usage = Usage(self._fused)
         self._survey = Survey(plan, parameters, self._usage)
         self._is_reduced = self._watches_backward = False
 
@@ -78,6 +86,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         """As for any optimizer."""
         self._is_reduced = False
         self._wrapped.clear_grad(set_to_zero)
+        keep_gradients_in_place(self._fused)
         if not set_to_zero:
             self._usage.forget()
 
@@ -110,18 +119,20 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
             self._is_reduced = False
         return found
 
+    def _overlapped_over_data(self) -> list[Tensor]:
+        """Have a pipeline with `dp_comm_overlap` average only dense gradients, and say whose."""
+        if (pipeline := overlapping_pipeline(self._model, "dp")) is None:
+            return []
+        return parameters_in(overlap_only(pipeline, self._wrapped, self._dense))
+
     def _take_over_averaging(self) -> set[str]:
-        """Name the dense parameters whose gradients no wrapper averages over the data ranks."""
-        names = {parameter.name for parameter in self._dense}
-        if (pipeline := overlapping_pipeline(self._model, "dp")) is not None:
-            overlapped = parameters_in(overlap_only(pipeline, self._wrapped, self._dense))
-            return names - {parameter.name for parameter in overlapped}
+        """Name the dense parameters, unless `DataParallel` averages their gradients."""
         wrapper = fleet.find_wrapper(paddle.DataParallel, self._model)
         if wrapper is not None and any(hasattr(p, "main_grad") for p in self._dense):
             fleet.stop_reducing(wrapper)  # Its reducer knows only `grad`.
         elif wrapper is not None or self.plan.topology.data.size == 1:
             return set()
-        return names
+        return {parameter.name for parameter in self._dense}
 
     def _reduce(self) -> None:
         plan, shards = self.plan, self._shards
