@@ -10,6 +10,7 @@ from .routing.aux_loss import set_aux_loss_scale
 from .routing.monitor import RoutingMonitor, RoutingStats
 from .routing.options import RouterOptions
 from .routing.router import Router, update_selection_bias
+from .upcycling import upcycle
 
 __version__ = "0.2.0"
 __all__ = [
@@ -26,5 +27,6 @@ __all__ = [
     "ops",
     "parallel",
     "set_aux_loss_scale",
+    "upcycle",
     "update_selection_bias",
 ]

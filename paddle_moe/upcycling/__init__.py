@@ -1,0 +1,5 @@
+"""Turning a dense model into a Mixture of Experts."""
+
+from .convert import upcycle
+
+__all__ = ["upcycle"]
