@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
+import paddle
 from paddle import Tensor
 
 from .fleet import HybridParallelOptimizer
@@ -114,6 +115,12 @@ class Stage1:
         """Leave each rank with the average of its share of `split_param`'s `buffers`."""
         self._fleet.reduce_gradients([], self._fleet._hcg)
 
+    def allow_clearing(self) -> None:
+        """`release_gradients` fails to free a buffer that a skipped step has never filled."""
+        for buffer in self.buffers:
+            if buffer.grad_storage is None:
+                buffer.grad_storage = paddle.empty([1])
+
     def take_over_step(self, updated: list[Tensor], step: Callable[[], None]) -> None:
         """Have fleet call `step`, which will `update` these tensors one by one."""
         sharding = self._fleet
@@ -122,6 +129,8 @@ class Stage1:
         sharding._parameter_list = sharding._origin_parameter_list = self._everything
         sharding.tensor_fusion = False
         sharding.step = step
+        if self.splits:
+            sharding.sharded_state_dict = _refuse_sharded_state
         sharding.set_state_dict = sharding._inner_opt.set_state_dict  # Its own drops the experts'.
 
     def update(self, gradients: Gradients) -> None:
@@ -134,3 +143,10 @@ class Stage1:
         # Fusion has replaced the user's rule by one that knows only the fused tensors' names.
         if decays := vars(self._fleet).get("origin_decay_param_fun"):
             self._fleet._set_inner_opt_attr("_apply_decay_param_fun", decays)
+
+
+def _refuse_sharded_state(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        "under split_param, a prepared optimizer has no sharded_state_dict: use "
+        "paddle_moe.parallel.save_checkpoint"
+    )

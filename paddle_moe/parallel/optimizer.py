@@ -85,6 +85,8 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """As for any optimizer."""
         self._is_reduced = False
+        if self._shards is not None:
+            self._shards.allow_clearing()
         self._wrapped.clear_grad(set_to_zero)
         keep_gradients_in_place(self._fused)
         if not set_to_zero:

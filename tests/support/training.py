@@ -315,7 +315,11 @@ def train_rank(plan):
     for step in plan.steps:
         overflows = step == plan.overflow_at and dist.get_rank() == dist.get_world_size() - 1
         weight = next((p for p in bare.parameters() if p.ndim == 3), None)
-        hook = weight.register_hook(lambda grad: grad * np.inf) if overflows else None
+        hook = None
+        if overflows and plan.main_grad:  # No hook sees this gradient.
+            weight.main_grad = paddle.full_like(weight, np.inf)
+        elif overflows:
+            hook = weight.register_hook(lambda grad: grad * np.inf)
         if plan.pp > 1:
             loss = model.train_batch(list(batch_of(plan, step, data_rank)), optimizer, None, scaler)
             losses.append(loss.item())

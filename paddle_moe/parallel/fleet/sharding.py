@@ -67,6 +67,10 @@ class Shards:
         """Return the experts' too."""
         return self.dense_gradients() + self._experts.gradients(self._used_experts)
 
+    def allow_clearing(self) -> None:
+        """Call this before fleet's `clear_grad`."""
+        self._stage.allow_clearing()
+
     def _step(self) -> None:
         self._stage.update(self.gradients())
         self._dense.publish(self._used_dense)
