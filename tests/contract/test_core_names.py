@@ -8,7 +8,7 @@ from paddle.base import core, framework, unique_name
 from support import static_program
 from support.contracts import contract
 
-from paddle_moe._paddle import generators, modes, operators, tensors
+from paddle_moe._paddle import fused_buffers, generators, modes, operators, sublayers, tensors
 
 
 def plus_one_if_traced(x):
@@ -213,3 +213,20 @@ def test_a_layer_can_be_exempt_from_decorate():
     layers[0]._cast_to_low_precision = False
     amp_initialize([nn.Sequential(*layers)], "bfloat16", None)  # `decorate` skips it on a CPU.
     assert [tensors.dtype_name(layer.weight) for layer in layers] == ["float32", "bfloat16"]
+
+
+@contract("_unset_fake_empty")
+def test_a_cleared_gradient_can_be_kept_where_it_is():
+    weight = paddle.create_parameter([4], "float32")
+    weight.sum().backward()
+    first = weight.grad.detach()
+    weight.clear_gradient()
+    fused_buffers.keep_gradients_in_place([weight])
+    (3 * weight).sum().backward()
+    assert (weight.grad.data_ptr(), first.tolist()) == (first.data_ptr(), [3] * 4)
+
+
+@contract("_sub_layers")
+def test_a_layer_lists_a_sublayer_under_each_name():
+    inner = nn.Tanh()
+    assert sublayers.children_of(nn.Sequential(inner, inner)) == {"0": inner, "1": inner}

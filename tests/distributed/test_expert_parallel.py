@@ -7,7 +7,15 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_array_equal
-from support import in_the_scope, Backend, Case, assert_close, parameters_of, static_program, to_tensor
+from support import (
+    Backend,
+    Case,
+    assert_close,
+    in_the_scope,
+    parameters_of,
+    static_program,
+    to_tensor,
+)
 from support.ranks import on_ranks
 
 import reference

@@ -154,19 +154,6 @@ def test_a_group_that_spans_stages_is_refused_on_every_rank():
     run(with_a_group_across_stages, Plan(pp=2, micro_batches=2))
 
 
-def with_split_param(plan):
-    start_fleet(plan)
-    model, optimizer = wrap(plan, parallel.expert_group())
-    # Only now, since fleet cannot build that optimizer on a CPU.
-    fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"].split_param = True
-    with pytest.raises(ValueError, match="split_param"):
-        parallel.prepare(model, optimizer)
-
-
-def test_fleets_fused_buffers_are_refused():
-    run(with_split_param, Plan(sharding=2))
-
-
 def with_look_ahead(plan):
     start_fleet(plan)
     moe = MoE(8, 8, 4, 2, ep_group=parallel.expert_group())

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import inference
-from support import in_the_scope, Case, assert_close, parameters_of, static_program
+from support import Case, assert_close, in_the_scope, parameters_of, static_program
 
 import reference
 from paddle_moe import MoE, RouterOptions, set_aux_loss_scale

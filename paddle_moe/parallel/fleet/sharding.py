@@ -46,7 +46,7 @@ class Shards:
         self._experts: Share = OwnedTensors.among_replicas(experts, plan)
         self._used_dense: list[Tensor] = []
         self._used_experts: list[Tensor] = []
-        stage.take_over_step(self._dense.updated() + self._experts.updated(), self._step)
+        stage.take_over_step(self._dense.updated() + self._experts.updated(), self._take_step)
 
     def finish_overlap(self) -> None:
         """Wait for what `comm_overlap` has started. A pipeline waits by itself."""
@@ -71,7 +71,7 @@ class Shards:
         """Call this before fleet's `clear_grad`."""
         self._stage.allow_clearing()
 
-    def _step(self) -> None:
+    def _take_step(self) -> None:
         self._stage.update(self.gradients())
         self._dense.publish(self._used_dense)
         self._experts.publish(self._used_experts)

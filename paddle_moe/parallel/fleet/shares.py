@@ -119,8 +119,8 @@ class Slices:
         buffered = {parameter.name for parameter in parameters_in(stage.buffers + overlapped)}
         if left_out := [parameter for parameter in parameters if parameter.name not in buffered]:
             stage.add_buffers(left_out)
-        self._stage, self._buffers = stage, stage.buffers + overlapped
-        self._slices = stage.slices(self._buffers)
+        self._stage, self._all_buffers = stage, stage.buffers + overlapped
+        self._slices = stage.slices(self._all_buffers)
 
     def updated(self) -> list[Tensor]:
         """As for any `Share`, like the methods below."""
@@ -139,7 +139,7 @@ class Slices:
         return [(part.stand_in, part.gradient()) for part in parts if part.stand_in is not None]
 
     def publish(self, used: list[Tensor]) -> None:
-        for buffer in self._buffers:
+        for buffer in self._all_buffers:
             buffer.sync_params()
 
 
@@ -150,6 +150,6 @@ def _addresses(parameter: Tensor) -> tuple[int, int]:
 def _refuse_stray(parameter: Tensor) -> NoReturn:
     raise RuntimeError(
         f"{parameter.name} or its gradient lies outside fleet's fused buffers. Unfreeze parameters "
-        "before prepare, and change both only in place, which clear_grad(set_to_zero=False) and "
-        "train_batch under delay_scale_loss do not"
+        "before prepare, and change both only in place. model.clear_gradients(), "
+        "clear_grad(set_to_zero=False) and, with main_grad, delay_scale_loss replace gradients"
     )
