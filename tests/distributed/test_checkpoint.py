@@ -35,7 +35,10 @@ COMMON = {"micro_batches": 4, "router": BIASED}
     ("first", "second"),
     [
         (Plan(sharding=2, mp=2, pp=2), Plan(dp=2, wrapper="none")),
-        (Plan(dp=2, pp=4, chunks=2, **DEEP_ADAM), Plan(sharding=2, mp=2, **DEEP_ADAM)),
+        (
+            Plan(dp=2, pp=4, chunks=2, **DEEP_ADAM),
+            Plan(sharding=2, mp=2, switches="split_param", **DEEP_ADAM),
+        ),
         (Plan(dp=2, own_experts=True), Plan(sharding=2, ep=1, own_experts=True)),
     ],
     ids=["hybrid", "interleaved, AdamW", "own experts"],

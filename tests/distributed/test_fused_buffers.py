@@ -89,6 +89,6 @@ def test_losses_and_updates_match_one_process(name):
 def test_with_transfers_that_really_overlap(name):
     """On CPU ranks, each is over before the backward pass goes on."""
     layout, variants = LAYOUTS[name]
-    unscaled = [(names, more | {"scaler": False, "overflow_at": None}) for names, more in variants]
-    plain = [(names, more | {"recompute": ""}) for names, more in unscaled]
+    without = {"scaler": False, "overflow_at": None, "recompute": ""}
+    plain = [(names, more | without) for names, more in variants]
     assert_all_train_alike(dataclasses.replace(layout, device="gpu"), plain)

@@ -17,6 +17,7 @@ from support import assert_close, to_float64, to_tensor
 from support.training import Plan, mean_square, new_scaler, run, start_fleet, start_of
 
 from paddle_moe import MoE, parallel
+from paddle_moe._paddle.fleet import hybrid_configs, hybrid_group
 from paddle_moe._paddle.optimizers import parameters_of, unwrapped
 from paddle_moe._paddle.sharding import part_of
 from paddle_moe.parallel import buckets
@@ -171,6 +172,15 @@ def what_would_train_wrongly_is_refused(plan, folder):
 
     with pytest.raises(ValueError, match="Lamb uses the norm"):
         Job(plan, "split_param", lamb, lambda model: model.add_sublayer("1", nn.Identity()))
+    apart = {"color": "apart", "group": hybrid_group().get_data_parallel_group()}
+    with pytest.raises(ValueError, match="color asks"):
+        Job(plan, "split_param", change=lambda model: setattr(model[0].weight, "color", apart))
+    own = MoE(WIDTH, 4, 2, 1, experts=lambda _: nn.Linear(WIDTH, WIDTH))
+    with pytest.raises(ValueError, match="your own experts and no ep_group"):
+        Job(plan, "comm_overlap", change=lambda model: model.add_sublayer("1", own))
+    if hasattr(hybrid_configs()["sharding_configs"], "free_grads_in_comm"):
+        with pytest.raises(ValueError, match="free_grads_in_comm"):
+            Job(plan, "split_param release_gradients free_grads_in_comm")
     with pytest.raises(ValueError, match="comm_overlap with a scaler"):
         Job(plan, "comm_overlap", scaler=new_scaler())
     with pytest.raises(ValueError, match="sharding_comm_overlap outside a pipeline"):

@@ -10,7 +10,10 @@ import paddle
 from paddle import nn
 
 from ..._paddle.fleet import HybridParallelOptimizer, bypasses_step, hybrid_configs, hybrid_group
+from ..._paddle.fused_buffers import overlapping_pipeline
 from ..._paddle.optimizers import clips_of, parameters_of, unwrapped, with_inner
+from ...experts.bank import ExpertBank
+from ...experts.fused import Experts
 
 _REFUSED_SWITCHES = {
     "sharding_configs": ("free_grads_in_comm", "enable_fuse_optimizer_states"),
@@ -48,8 +51,23 @@ def _unsupported(model: nn.Layer, optimizer: Any, scaler: Any) -> Iterator[str]:
         yield "FLAGS_shard_norm_align_dp"
     for section, switches in _REFUSED_SWITCHES.items():
         yield from (f"{section}.{s}" for s in switches if getattr(configs[section], s, False))
-    if hybrid.get_sharding_parallel_world_size() > 1:
+    is_sharded = hybrid.get_sharding_parallel_world_size() > 1
+    if is_sharded:
         yield from _unsupported_with_sharding(optimizer, scaler)
+    pipelines = overlapping_pipeline(model, "dp"), overlapping_pipeline(model, "sharding")
+    if pipelines != (None, None) or (is_sharded and configs["sharding_configs"].comm_overlap):
+        yield from _unsupported_with_overlap(model)
+
+
+def _unsupported_with_overlap(model: nn.Layer) -> Iterator[str]:
+    # Fleet sends each buffer once it is full, and which experts are idle decides when that is.
+    for name, layer in model.named_sublayers():
+        is_own = isinstance(layer, ExpertBank) and not isinstance(layer, Experts)
+        if is_own and not layer.placement.is_spread:
+            yield (
+                f"the comm_overlap switches with your own experts and no ep_group, as in {name}: "
+                "the ranks could finish their gradients in different orders"
+            )
 
 
 def _unsupported_with_sharding(optimizer: Any, scaler: Any) -> Iterator[str]:
