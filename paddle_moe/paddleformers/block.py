@@ -62,11 +62,10 @@ class FusedBlock(nn.Layer):
         dispatcher, experts = self._dispatcher, arguments_of(self.experts)
         ids, scores, _ = getattr(self, self._gate_name)(x)
         started = dispatcher.start(Batch(x, ids, scores), (*experts.up, *experts.down))
-        shared = self._shared_output(x)
+        shared = self._shared_outputs(x)
         arrived = dispatcher.finish(started)
         rows = run_experts(arrived.x, arrived.ids, arrived.scores, experts, arrived.num_slots)
-        y = dispatcher.combine(rows, arrived).astype(x.dtype)
-        y = y if shared is None else y + shared
+        y = sum(shared, dispatcher.combine(rows, arrived).astype(x.dtype))
         # Only GPT-OSS's decoder layer wants a pair, and it drops the second.
         return (y, None) if is_gpt_oss(self.experts) else y
 
@@ -93,7 +92,8 @@ class FusedBlock(nn.Layer):
         self._ep_group_id = ep_group.id
         return placement
 
-    def _shared_output(self, x: Tensor) -> Tensor | None:
+    def _shared_outputs(self, x: Tensor) -> list[Tensor]:
+        outputs = [self.shared_experts(x)] if hasattr(self, "shared_experts") else []
         if hasattr(self, "shared_expert"):
-            return functional.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
-        return self.shared_experts(x) if hasattr(self, "shared_experts") else None
+            outputs.append(functional.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x))
+        return outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import paddle
@@ -27,6 +28,7 @@ class Gate(Router):
         unbiased = replace(routing.options, selection_bias=False)
         super().__init__(d_model, num_experts, routing.top_k, options=unbiased)
         self._out_in, self._extra_loss = routing.out_in, routing.extra_loss
+        self._nominal_length = routing.nominal_length
 
         for name, parameter in stock.named_parameters():
             setattr(self, name, parameter)
@@ -64,6 +66,14 @@ class Gate(Router):
             bias = paddle.reshape(bias, [-1]).astype("float32")
         arguments = super().arguments(x, return_aux)
         return arguments._replace(weights=Weights(weight, self.bias), selection_bias=bias)
+
+    def _loss_scale_for(self, x: Tensor) -> Tensor:
+        scale = super()._loss_scale_for(x)
+        if self._nominal_length is None:
+            return scale
+        by_sequence = self.options.balance_over == "sequence"
+        length = x.shape[-2] if by_sequence else math.prod(x.shape[:-1])
+        return scale * (length / self._nominal_length) ** 2
 
 
 def _require_plain(name: str, gate: nn.Layer) -> None:

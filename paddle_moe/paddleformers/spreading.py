@@ -26,6 +26,18 @@ def keep_only(experts: nn.Layer, own: range) -> None:
 def mark_as_spread(experts: nn.Layer, replicas: Group) -> None:
     """Have the Trainer scale, reduce, clip and save them as experts that only `replicas` share."""
     for parameter in experts.parameters():
-        parameter.color = {"color": "moe_expert", "group": replicas}
+        if getattr(parameter, "color", None) is None:  # Paddle lets it be set only once.
+            parameter.color = {"color": "moe_expert", "group": replicas}
         parameter.no_sync = parameter.expert = parameter.is_moe_param = True
         parameter.is_distributed = True
+
+
+def mend_moe_optimizer() -> None:
+    """Let the Trainer build its optimizer for spread experts on a Paddle without Muon, as 3.3 is.
+
+    PaddleFormers has None for that class then, and passes it to `isinstance`.
+    """
+    from paddleformers.utils import moe_hybrid_parallel_optimizer as module
+
+    if module.MuonShardingOptimizer is None:
+        module.MuonShardingOptimizer = type("MissingMuonShardingOptimizer", (), {})

@@ -25,6 +25,8 @@ class StockRouting:
         out_in: Whether its weight is `[experts, d_model]`.
         bias_holder: The name of the block's sublayer with the selection bias.
         extra_loss: A loss that `options` cannot express.
+        nominal_length: The balance loss divides twice by this, where ours divides by the number of
+            tokens that it balances.
     """
 
     top_k: int
@@ -33,6 +35,7 @@ class StockRouting:
     out_in: bool = False
     bias_holder: str = "gate"
     extra_loss: ErnieLoss | None = None
+    nominal_length: int | None = None
 
 
 def require_settings(owner: object, **wanted: object) -> None:
@@ -78,7 +81,8 @@ def _spread_deepseek(block: nn.Layer) -> StockRouting:
     if weight := block.config.router_aux_loss_coef:
         require_settings(block.config, seq_aux=True)
     options = replace(_grouped_sigmoid(block.gate), balance_loss=weight, balance_over="sequence")
-    return StockRouting(block.gate.top_k, options)
+    length = block.config.seq_length if weight else None
+    return StockRouting(block.gate.top_k, options, nominal_length=length)
 
 
 def _spread_glm(block: nn.Layer) -> StockRouting:
@@ -99,7 +103,14 @@ def _modular(block: nn.Layer) -> StockRouting:
             keep_float32=True,
         )
     options = replace(options, balance_loss=block.router_aux_loss_coef)
-    return StockRouting(gate.num_experts_per_tok, options, out_in=gate.transpose_gate_weight)
+    if gate.num_experts_per_tok == 1:  # Its two dispatchers then disagree about renormalising.
+        require_settings(gate, norm_topk_prob=False)
+    return StockRouting(
+        gate.num_experts_per_tok,
+        options,
+        out_in=gate.transpose_gate_weight,
+        nominal_length=gate.seq_length,
+    )
 
 
 def _ernie(block: nn.Layer) -> StockRouting:

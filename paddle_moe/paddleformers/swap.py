@@ -62,7 +62,7 @@ def _fused(name: str, stock: nn.Layer, balance_loss: float | None) -> FusedBlock
             options = replace(
                 routing.options, balance_loss=balance_loss, balance_over="batch", z_loss=0.0
             )
-            routing = replace(routing, options=options, extra_loss=None)
+            routing = replace(routing, options=options, extra_loss=None, nominal_length=None)
         return FusedBlock(stock, routing)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise type(error)(f"cannot accelerate {name}: {error}") from error

@@ -7,10 +7,11 @@ from typing import Any
 from .._paddle.fleet import hybrid_group
 from .block import FusedBlock
 from .refusals import require_supported
+from .spreading import mend_moe_optimizer
 
 
 def attach(trainer: Any) -> None:
-    """Add what a Trainer does not do for an accelerated model. Call it on every rank, before `train`.
+    """Add what a Trainer omits for an accelerated model. Call it on every rank, before `train`.
 
     It spreads the experts by `expert_model_parallel_size`, moves the selection bias by
     `moe_router_bias_update_rate`, scales the auxiliary loss with a float16 loss, and logs routing
@@ -36,7 +37,9 @@ def attach(trainer: Any) -> None:
     if trainer.args.expert_model_parallel_size > 1:
         if trainer.optimizer is not None:
             raise ValueError("trainer has an optimizer already, so its experts cannot be spread")
-        groups = hybrid_group()
+        mend_moe_optimizer()
+        ep_group = hybrid_group().get_expert_parallel_group()
+        replicas = hybrid_group().get_moe_sharding_parallel_group()
         for block in blocks:
-            block.spread(groups.get_expert_parallel_group(), groups.get_moe_sharding_parallel_group())
+            block.spread(ep_group, replicas)
     trainer.add_callback(RoutingCallback(trainer))

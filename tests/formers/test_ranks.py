@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from support import assert_close, to_float64
-from support.ranks import on_ranks
+from support.ranks import on_ranks, preload
 from tiny import (
     MASTER_GRADIENTS,
     arguments,
@@ -26,6 +26,7 @@ from tiny import (
 from paddle_moe.paddleformers import accelerate, attach
 
 pytestmark = needs_paddleformers
+preload("paddleformers.trainer.trainer")
 MICRO_BATCHES = 8  # Of one text each in every layout, so that their balance losses are the same.
 SETTINGS = {"per_device_train_batch_size": 1, "moe_router_bias_update_rate": 0.01, "max_steps": 2}
 SHARDED = {"sharding": "stage1", "split_param": True, "stage1_reduce_avg": False}
@@ -70,7 +71,7 @@ def start_rank(folder, layout):
 
 def attached(model, args, **changes):
     args = copy.copy(args)
-    vars(args).update(changes)
+    vars(args).update(changes, recompute_granularity=model.config.recompute_granularity)
     attach(trainer := trainer_for(model, args))
     return trainer
 

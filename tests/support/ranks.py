@@ -15,8 +15,14 @@ from pathlib import Path
 from unittest import mock
 
 TIMEOUT = 240
-# Forking after one import of Paddle saves seconds for each rank, but CUDA does not survive it.
-multiprocessing.set_forkserver_preload(["numpy.random", "paddle", "paddle_moe"])
+
+
+def preload(*modules):
+    """Forking after one import saves seconds for each rank, but CUDA does not survive it."""
+    multiprocessing.set_forkserver_preload(["numpy.random", "paddle", "paddle_moe", *modules])
+
+
+preload()
 
 
 def free_port():
