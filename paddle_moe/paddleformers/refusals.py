@@ -41,7 +41,9 @@ def require_supported(args: Any, blocks: list[FusedBlock]) -> None:
     if args.expert_model_parallel_size > 1:
         _require_spreadable(args, blocks)
     elif not all(block.is_whole for block in blocks):
-        raise ValueError("the model's experts are spread, but expert_model_parallel_size is not set")
+        raise ValueError(
+            "the model's experts are spread, but expert_model_parallel_size is not set"
+        )
 
 
 def _require_spreadable(args: Any, blocks: list[FusedBlock]) -> None:

@@ -9,7 +9,15 @@ import numpy as np
 import paddle
 import pytest
 from support import assert_close, to_float64
-from tiny import FAMILIES, assert_all_close, build, logits_of, needs_paddleformers
+from tiny import (
+    FAMILIES,
+    assert_all_close,
+    auxiliary_gradients,
+    build,
+    gradients_from,
+    logits_of,
+    needs_paddleformers,
+)
 
 from paddle_moe.paddleformers import accelerate
 
@@ -93,20 +101,6 @@ def test_one_layer_keeps_its_mode():
     assert not any(part.training for part in accelerate(layer).sublayers())
 
 
-def auxiliary_gradients(block, x):
-    x = x.detach()
-    x.stop_gradient = False
-    (0 * block(x)).sum().backward()
-    return {"x": to_float64(x.grad), "weight": to_float64(block.gate.weight.grad)}
-
-
-def gradients_from(loss_of, weight, x):
-    x = x.detach()
-    x.stop_gradient = False
-    of_x, of_weight = paddle.grad(loss_of(x), [x, weight])
-    return {"x": to_float64(of_x), "weight": to_float64(of_weight)}
-
-
 @pytest.mark.parametrize(
     "weights", [(0.1, 0, 0), (0, 0.1, 0), (0.001, 0, 0.1)], ids=["balance", "z", "orthogonal"]
 )
@@ -125,7 +119,8 @@ def test_ernie_keeps_its_auxiliary_losses(weights):
         lambda ids, _, size, dtype: paddle.bincount(ids, minlength=size),
     ):
         expected = gradients_from(stock_loss, stock.gate.weight, x)
-    assert_all_close(auxiliary_gradients(accelerate(model).model.layers[1].mlp, x), expected, 1e-5)
+    block = accelerate(model).model.layers[1].mlp
+    assert_all_close(auxiliary_gradients(block, block.gate.weight, x), expected, 1e-5)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "ernie4_5_moe"])
@@ -139,7 +134,7 @@ def test_balance_loss_takes_the_place_of_the_stock_losses(family):
         return 0.3 * 8 * (paddle.to_tensor(load, "float32") * probabilities.mean(0)).sum()
 
     expected = gradients_from(loss, block.gate.weight, x)
-    assert_all_close(auxiliary_gradients(block, x), expected, 1e-5)
+    assert_all_close(auxiliary_gradients(block, block.gate.weight, x), expected, 1e-5)
 
 
 def with_lora(model, *targets):

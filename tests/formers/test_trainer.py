@@ -11,11 +11,11 @@ from tiny import (
     MASTER_GRADIENTS,
     TOKENS,
     UNIFIED,
-    recomputing,
     arguments,
     assert_all_close,
     build,
     needs_paddleformers,
+    recomputing,
     state_of,
     train,
     trained,
@@ -137,7 +137,9 @@ def test_a_unified_checkpoint_resumes(family, tmp_path):
         attached(accelerate(build(family)), tmp_path, **settings, **UNIFIED) for _ in range(2)
     )
     losses = train(whole)["loss"]
-    assert train(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))["loss"] == losses[2:]
+    assert (
+        train(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))["loss"] == losses[2:]
+    )
     assert_all_close(state_of(resumed.model), state_of(whole.model), 0)
 
 

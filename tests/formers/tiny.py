@@ -119,6 +119,20 @@ def assert_all_close(actual, expected, tolerance):
         assert_close(np.asarray(actual[key]), np.asarray(values), tolerance, key)
 
 
+def auxiliary_gradients(call, weight, x):
+    x = x.detach()
+    x.stop_gradient = False
+    (0 * call(x)).sum().backward()
+    return {"x": to_float64(x.grad), "weight": to_float64(weight.grad)}
+
+
+def gradients_from(loss_of, weight, x):
+    x = x.detach()
+    x.stop_gradient = False
+    of_x, of_weight = paddle.grad(loss_of(x), [x, weight])
+    return {"x": to_float64(of_x), "weight": to_float64(of_weight)}
+
+
 class Texts(paddle.io.Dataset):
     def __len__(self):
         return len(TOKENS)
