@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from .block import FusedBlock
-from .expert_weights import is_stacked
+from .expert_weights import is_gpt_oss, is_stacked
 
 _RELEASE = "1.2"
 _UNSUPPORTED_SIZES = (
@@ -56,10 +56,14 @@ def _require_spreadable(args: Any, blocks: list[FusedBlock]) -> None:
                 f"expert_model_parallel_size must divide the {block.num_experts} experts, "
                 f"got {size}"
             )
-    # The other formats would take one rank's part of a stack for the whole.
-    if any(is_stacked(block.experts) for block in blocks):
-        for name in ("save_checkpoint_format", "load_checkpoint_format"):
-            if (given := getattr(args, name)) != "flex_checkpoint":
-                raise NotImplementedError(
-                    f"{name} must be 'flex_checkpoint' to spread stacked experts, got {given!r}"
-                )
+        # Loading and export would take the ranks' parts of a stack for tensor-parallel slices.
+        if is_stacked(block.experts) and not is_gpt_oss(block.experts):
+            raise NotImplementedError(
+                "fd_fallback must be False in a model whose experts are spread"
+            )
+    # The Trainer's other formats hang, or cannot resume, with spread experts.
+    for name in ("save_checkpoint_format", "load_checkpoint_format"):
+        if (given := getattr(args, name)) != "flex_checkpoint":
+            raise NotImplementedError(
+                f"{name} must be 'flex_checkpoint' with spread experts, got {given!r}"
+            )

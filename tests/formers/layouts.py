@@ -7,7 +7,15 @@ from unittest import mock
 
 import paddle
 from support.ranks import preload
-from tiny import MASTER_GRADIENTS, arguments, build, model_class, recomputing, trainer_for
+from tiny import (
+    MASTER_GRADIENTS,
+    arguments,
+    build,
+    model_class,
+    recomputing,
+    trainer_for,
+    with_lora,
+)
 
 from paddle_moe.paddleformers import accelerate, attach
 
@@ -28,17 +36,20 @@ class Form(NamedTuple):
     settings: tuple = ()
     balance_loss: float | None = 0.1
     recomputes: bool = False
+    lora_targets: tuple = ()
 
     def model(self):
         model = build(self.family, **dict(self.settings))
         accelerate(model, balance_loss=self.balance_loss)
+        if self.lora_targets:
+            return with_lora(model, *self.lora_targets)
         return recomputing(model) if self.recomputes else model
 
 
 FORMS = {
     "qwen2_moe": Form("qwen2_moe"),
-    "qwen2_moe-stacked": Form("qwen2_moe", (("fd_fallback", True),)),
     "qwen3_moe": Form("qwen3_moe", recomputes=True),
+    "qwen3_moe-lora": Form("qwen3_moe", lora_targets=(".*o_proj",)),
     "qwen3_next": Form("qwen3_next"),
     "deepseek_v3": Form("deepseek_v3", recomputes=True),
     "glm4_moe": Form("glm4_moe"),
@@ -58,6 +69,8 @@ def start_rank(folder, layout):
     # The stock blocks for expert parallelism ask for DeepEP as they are built. It is never called.
     model_class("qwen3_moe")
     mock.patch("paddleformers.transformers.token_dispatcher.fused_dispatch", object()).start()
+    # Paddle's checkpoints move a tensor to the GPU before they send it.
+    mock.patch.object(paddle.Tensor, "cuda", lambda tensor, *_: tensor.clone()).start()
     return args
 
 

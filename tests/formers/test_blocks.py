@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from support import assert_close, to_float64
+from support import TOLERANCES, assert_close, to_float64
 from tiny import (
     FAMILIES,
     assert_all_close,
@@ -17,6 +17,7 @@ from tiny import (
     gradients_from,
     logits_of,
     needs_paddleformers,
+    with_lora,
 )
 
 from paddle_moe.paddleformers import accelerate
@@ -28,6 +29,7 @@ FORMS = [(family, {}) for family in FAMILIES if family != "ernie4_5_moe"]
 FORMS += [(family, {"fd_fallback": True}) for family in STACKABLE]
 FORMS += [
     ("qwen3_moe", {"num_experts_per_tok": 3, "norm_topk_prob": False}),
+    ("qwen3_moe", {"moe_subbatch_token_num_before_dispatch": 13}),
     ("glm4_moe", {"n_group": 1, "norm_topk_prob": False}),
     ("deepseek_v3", {"scoring_func": "softmax", "topk_method": "greedy"}),  # It ignores both.
 ]
@@ -69,8 +71,26 @@ def test_experts_of_another_type_than_the_float32_gate(family):
     expected = to_float64(block(x))
     for part in set(block.children()) - {block.gate}:
         part.to(dtype="float64")
-    assert (y := block(x.astype("float64"))).dtype == paddle.float64
+    y = block(x.astype("float64"))
+    assert y.dtype == paddle.float64
     assert_close(y, expected, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "ernie4_5_moe"])
+def test_a_block_in_bfloat16(family):
+    def run(dtype):
+        block = accelerate(build(family, moe_num_shared_experts=0)).model.layers[1].mlp
+        for parameter in block.parameters():
+            parameter.set_value(parameter.astype("bfloat16").astype("float32"))
+        block.experts.to(dtype=dtype)
+        y = block(x.astype(dtype))
+        y = y[0] if family == "gpt_oss" else y
+        assert y.dtype == getattr(paddle, dtype)
+        y.astype("float32").sum().backward()
+        return {"y": to_float64(y), **gradients_of(block.experts)}
+
+    x = paddle.randn([2, 5, 32]).astype("bfloat16")
+    assert_all_close(run("bfloat16"), run("float32"), TOLERANCES["bfloat16"])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -135,17 +155,6 @@ def test_balance_loss_takes_the_place_of_the_stock_losses(family):
 
     expected = gradients_from(loss, block.gate.weight, x)
     assert_all_close(auxiliary_gradients(block, block.gate.weight, x), expected, 1e-5)
-
-
-def with_lora(model, *targets):
-    from paddleformers.peft import LoRAConfig, LoRAModel
-
-    paddle.seed(1)
-    adapted = LoRAModel(model, LoRAConfig(target_modules=list(targets), r=2))
-    for key, parameter in adapted.named_parameters():
-        if "lora" in key:
-            parameter.set_value(paddle.linspace(-1, 1, parameter.size).reshape(parameter.shape))
-    return adapted
 
 
 def test_lora_beside_the_routed_experts_trains_as_on_the_stock_model():

@@ -2,7 +2,7 @@
 
 import paddle
 import pytest
-from layouts import FORMS, SPREAD, attached, share_of, start_rank
+from layouts import FORMS, SHARDED, SPREAD, attached, share_of, start_rank
 from support.ranks import on_ranks
 from tiny import UNIFIED, assert_all_close, load, needs_paddleformers, round_gates, state_of, train
 
@@ -26,12 +26,14 @@ def resume(folder, layout, names):
 @pytest.mark.parametrize(
     ("size", "layout", "names"),
     [
-        (4, SPREAD, ["deepseek_v3", "gpt_oss", "ernie4_5_moe"]),
-        (4, SPREAD | UNIFIED, ["deepseek_v3", "ernie4_5_moe"]),
+        (4, SPREAD, ["deepseek_v3", "gpt_oss"]),
+        (2, SHARDED, ["ernie4_5_moe"]),
+        # With split_param, not even a stock model resumes from this format.
+        (2, SHARDED | UNIFIED | {"split_param": False}, ["deepseek_v3"]),
     ],
-    ids=["flex", "unified"],
+    ids=["two-by-two", "sharding", "sharding-unified"],
 )
-def test_spread_experts_resume(size, layout, names, tmp_path):
+def test_ranks_resume_exactly(size, layout, names, tmp_path):
     on_ranks(size, resume, tmp_path, layout, names, shim=True)
 
 
@@ -54,7 +56,7 @@ def export_and_import(folder, names):
 
 
 def test_spread_experts_are_exported_whole_and_each_rank_loads_its_own(tmp_path):
-    names = ["qwen2_moe-stacked", "qwen3_moe", "deepseek_v3", "gpt_oss", "ernie4_5_moe"]
+    names = ["qwen2_moe", "qwen3_moe", "deepseek_v3", "gpt_oss", "ernie4_5_moe"]
     results = on_ranks(2, export_and_import, tmp_path, names, shim=True)
     for name in names:
         whole = state_of(load(FORMS[name].family, tmp_path / name, **dict(FORMS[name].settings)))

@@ -10,6 +10,7 @@ from support import assert_close, to_float64
 from support.ranks import on_ranks
 from tiny import (
     MASTER_GRADIENTS,
+    Texts,
     arguments,
     assert_all_close,
     auxiliary_gradients,
@@ -56,6 +57,7 @@ LAYOUTS = {
     "data-parallel": (2, {"sharding": ""}, SOME),
     "data-parallel-master-gradients": (2, {"sharding": "", **MASTER_GRADIENTS}, SOME),
     "sharding": (2, SHARDED, SOME),
+    "overlap": (2, SPREAD | {"stage1_overlap": True}, ["gpt_oss"]),
     "two-expert-ranks": (2, SPREAD, list(FORMS)),
     "two-by-two": (4, SPREAD, SOME),
     "four-expert-ranks": (4, SPREAD | {"expert_model_parallel_size": 4}, SOME),
@@ -77,6 +79,20 @@ def test_ranks_train_as_one_process(layout, in_one_process, tmp_path):
                 expected["updates"], rank, settings.get("expert_model_parallel_size", 1)
             )
             assert_all_close(result[name]["updates"], share, 1e-4)
+
+
+def evaluate(args):
+    trainer = attached(FORMS["gpt_oss"].model(), args, prediction_loss_only=True)
+    return trainer.evaluate(Texts())["eval_loss"]
+
+
+def evaluate_spread(folder):
+    return evaluate(start_rank(folder, SPREAD))
+
+
+def test_spread_experts_evaluate_as_one_process(tmp_path):
+    expected = evaluate(arguments(tmp_path))
+    assert on_ranks(2, evaluate_spread, tmp_path, shim=True) == pytest.approx(2 * [expected], 1e-5)
 
 
 def compare_spread_gates(folder):

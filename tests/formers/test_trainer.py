@@ -172,12 +172,14 @@ def test_attach_refuses_bad_arguments(tmp_path):
         ({"expert_model_parallel_size": 2, "sharding": ["stage2"]}, "sharding must be 'stage1'"),
         ({"expert_model_parallel_size": 3}, "must divide the 8 experts"),
         ({"expert_model_parallel_size": 2, **UNIFIED}, "must be 'flex_checkpoint'"),
+        ({"expert_model_parallel_size": 2}, "fd_fallback must be False"),
     ],
 )
 def test_attach_refuses_a_layout_and_changes_nothing(changes, message, tmp_path):
     from paddleformers.trainer.trainer_utils import ShardingOption
 
-    trainer = trainer_for(accelerate(build("gpt_oss")), arguments(tmp_path))
+    model = build("qwen2_moe", fd_fallback="fd_fallback" in message)
+    trainer = trainer_for(accelerate(model), arguments(tmp_path))
     stages = [ShardingOption(stage) for stage in changes.get("sharding", ["stage1"])]
     vars(trainer.args).update(changes, sharding=stages)
     callbacks, state = list(trainer.callback_handler.callbacks), state_of(trainer.model)

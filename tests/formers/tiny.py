@@ -98,6 +98,17 @@ def recomputing(model, reentrant=True):
     return model
 
 
+def with_lora(model, *targets):
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    paddle.seed(1)
+    adapted = LoRAModel(model, LoRAConfig(target_modules=list(targets), r=2))
+    for key, parameter in adapted.named_parameters():
+        if "lora" in key:
+            parameter.set_value(paddle.linspace(-1, 1, parameter.size).reshape(parameter.shape))
+    return adapted
+
+
 def load(family, folder, **settings):
     model = model_class(family).from_pretrained(str(folder), dtype="float32", **settings)
     model.config._attn_implementation, model.config.fuse_rms_norm = "eager", False
