@@ -10,6 +10,7 @@ nav:
   - paddle_moe: index.md
   - paddle_moe.parallel: parallel.md
   - paddle_moe.ops: ops.md
+  - paddle_moe.paddleformers: paddleformers.md
   - paddle_moe.fmoe: fmoe.md
   - paddle_moe.incubate: incubate.md
 plugins:

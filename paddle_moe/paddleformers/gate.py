@@ -58,14 +58,19 @@ class Gate(Router):
 
     def arguments(self, x: Tensor, return_aux: bool) -> RouterArguments:
         """Return the stock tensors as the operators take them."""
-        weight = self.weight.T.contiguous() if self._out_in else self.weight
-        if not self.options.keep_float32:  # Qwen's is built in float32, whatever the model's type.
-            weight = weight.astype(x.dtype)
-        bias = self.selection_bias
-        if bias is not None:
-            bias = paddle.reshape(bias, [-1]).astype("float32")
+        bias, selection_bias = self.bias, self.selection_bias
+        with paddle.amp.auto_cast(False):  # O2 might round what is kept in float32.
+            weight = self.weight.T.contiguous() if self._out_in else self.weight
+            # Qwen's gate is built in float32, whatever the model's type.
+            if not self.options.keep_float32:
+                weight, bias = (
+                    weight.astype(x.dtype),
+                    None if bias is None else bias.astype(x.dtype),
+                )
+            if selection_bias is not None:
+                selection_bias = selection_bias.reshape([-1]).astype("float32")
         arguments = super().arguments(x, return_aux)
-        return arguments._replace(weights=Weights(weight, self.bias), selection_bias=bias)
+        return arguments._replace(weights=Weights(weight, bias), selection_bias=selection_bias)
 
     def _loss_scale_for(self, x: Tensor) -> Tensor:
         scale = super()._loss_scale_for(x)

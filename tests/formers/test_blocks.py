@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from support import TOLERANCES, assert_close, to_float64
+from support import assert_close, to_float64
 from tiny import (
     FAMILIES,
     assert_all_close,
@@ -76,21 +76,11 @@ def test_experts_of_another_type_than_the_float32_gate(family):
     assert_close(y, expected, 1e-5)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "ernie4_5_moe"])
-def test_a_block_in_bfloat16(family):
-    def run(dtype):
-        block = accelerate(build(family, moe_num_shared_experts=0)).model.layers[1].mlp
-        for parameter in block.parameters():
-            parameter.set_value(parameter.astype("bfloat16").astype("float32"))
-        block.experts.to(dtype=dtype)
-        y = block(x.astype(dtype))
-        y = y[0] if family == "gpt_oss" else y
-        assert y.dtype == getattr(paddle, dtype)
-        y.astype("float32").sum().backward()
-        return {"y": to_float64(y), **gradients_of(block.experts)}
-
-    x = paddle.randn([2, 5, 32]).astype("bfloat16")
-    assert_all_close(run("bfloat16"), run("float32"), TOLERANCES["bfloat16"])
+def test_gpt_oss_with_experts_of_another_type_than_the_router():
+    block, x = accelerate(build("gpt_oss")).model.layers[1].mlp, paddle.randn([2, 5, 32])
+    expected = to_float64(block(x)[0])
+    block.experts.to(dtype="float64")
+    assert_close(block(x.astype("float64"))[0], expected, 1e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -44,7 +44,9 @@ def test_the_source_files_that_a_page_names_exist(page):
         assert any((ROOT / root / path).exists() for root in SOURCE_ROOTS), path
 
 
-@pytest.mark.parametrize("module", ["", ".ops", ".parallel", ".fmoe", ".incubate"])
+@pytest.mark.parametrize(
+    "module", ["", ".ops", ".parallel", ".fmoe", ".incubate", ".paddleformers"]
+)
 def test_the_reference_has_every_exported_name(module):
     name, page = f"paddle_moe{module}", text_of(f"docs/api/{module[1:] or 'index'}.md")
     if f"::: {name}\n" not in page:  # Which would list them all.
