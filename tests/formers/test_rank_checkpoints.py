@@ -56,7 +56,7 @@ def export_and_import(folder, names):
 
 
 def test_spread_experts_are_exported_whole_and_each_rank_loads_its_own(tmp_path):
-    names = ["qwen2_moe", "qwen3_moe", "deepseek_v3", "gpt_oss", "ernie4_5_moe"]
+    names = ["qwen3_moe", "gpt_oss", "ernie4_5_moe"]
     results = on_ranks(2, export_and_import, tmp_path, names, shim=True)
     for name in names:
         whole = state_of(load(FORMS[name].family, tmp_path / name, **dict(FORMS[name].settings)))

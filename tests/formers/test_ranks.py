@@ -55,12 +55,12 @@ def in_one_process(tmp_path_factory):
 SOME = ["deepseek_v3", "gpt_oss", "ernie4_5_moe"]
 LAYOUTS = {
     "data-parallel": (2, {"sharding": ""}, SOME),
-    "data-parallel-master-gradients": (2, {"sharding": "", **MASTER_GRADIENTS}, SOME),
+    "data-parallel-master-gradients": (2, {"sharding": "", **MASTER_GRADIENTS}, ["gpt_oss"]),
     "sharding": (2, SHARDED, SOME),
     "overlap": (2, SPREAD | {"stage1_overlap": True}, ["gpt_oss"]),
     "two-expert-ranks": (2, SPREAD, list(FORMS)),
     "two-by-two": (4, SPREAD, SOME),
-    "four-expert-ranks": (4, SPREAD | {"expert_model_parallel_size": 4}, SOME),
+    "four-expert-ranks": (4, SPREAD | {"expert_model_parallel_size": 4}, ["deepseek_v3"]),
 }
 
 

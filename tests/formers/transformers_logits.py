@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 sys.modules["torchcodec"] = None  # PaddleFormers installs a module of that name for Paddle.
+sys.modules["kernels"] = None  # In CI it is newer than this Transformers can use.
 import transformers  # noqa: E402
 
 if __name__ == "__main__":
