@@ -47,6 +47,9 @@ def export_and_import(folder, names):
         states[name] = state_of(trainer.model)
         paddle.distributed.barrier()
 
+        if name == "qwen3_moe":  # Its constructor builds only this rank's experts.
+            assert_all_close(state_of(load(name, folder / name)), states[name], 0)
+
         loading = {"load_from_hf": True, "ignore_load_lr_and_optim": True}
         frozen = {"max_steps": 1, "learning_rate": 0.0, "moe_router_bias_update_rate": 0.0}
         fresh = attached(FORMS[name].model(), args, **loading, **frozen)

@@ -81,6 +81,17 @@ def test_ranks_train_as_one_process(layout, in_one_process, tmp_path):
             assert_all_close(result[name]["updates"], share, 1e-4)
 
 
+def train_built_first(folder):
+    model = FORMS["qwen3_moe"].model()
+    assert model.model.layers[0].mlp.is_whole
+    return trained(attached(model, start_rank(folder, SPREAD)))["updates"]
+
+
+def test_a_model_that_is_built_before_the_arguments_is_spread_too(in_one_process, tmp_path):
+    for rank, updates in enumerate(on_ranks(2, train_built_first, tmp_path, shim=True)):
+        assert_all_close(updates, share_of(in_one_process("qwen3_moe")["updates"], rank, 2), 1e-4)
+
+
 def evaluate(args):
     trainer = attached(FORMS["gpt_oss"].model(), args, prediction_loss_only=True)
     return trainer.evaluate(Texts())["eval_loss"]

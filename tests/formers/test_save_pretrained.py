@@ -1,6 +1,7 @@
 """What `save_pretrained` writes after training, in stock PaddleFormers and in Transformers."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from support import assert_close, to_float64
 from tiny import (
     FAMILIES,
     TOKENS,
+    Texts,
     arguments,
     assert_all_close,
     build,
@@ -70,3 +72,14 @@ def test_stock_paddleformers_loads_it(form, exports):
 @pytest.mark.parametrize("form", FOR_TRANSFORMERS)
 def test_transformers_loads_it(form, exports, transformers_logits):
     assert_close(logits_of(exports[1][form]), transformers_logits[form], 1e-5)
+
+
+def test_the_example_in_the_docs(exports, tmp_path, monkeypatch):
+    root, models = exports
+    page = Path(__file__).parents[2] / "docs/paddleformers.md"
+    names = {"source": str(root / "gpt_oss"), "dataset": Texts()}
+    monkeypatch.chdir(tmp_path)
+    exec(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)[0], names)
+    tuned = to_float64(logits_of(names["model"]))
+    assert_close(logits_of(load("gpt_oss", tmp_path / "tuned")), tuned, 1e-5)
+    assert not np.allclose(tuned, to_float64(logits_of(models["gpt_oss"])), atol=1e-4)
