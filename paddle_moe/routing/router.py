@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
+
 import paddle
 from paddle import Tensor, nn
 
 from .._paddle.fleet import Group
-from .._paddle.tensors import beside, has_values
+from .._paddle.tensors import beside, dtype_name, has_values
 from ..checks import require_choice, require_count, require_layer
 from ..dispatch.layer_plan import LayerPlan, PlannedLayer
 from ..dispatch.placement import Placement
@@ -64,6 +66,7 @@ class Router(WithAuxLoss, PlannedLayer):
         self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
         self._capacity_group = CapacityGroup(ranks_of("ep_group", ep_group))
         self._data_groups: tuple[Ranks, ...] | None = None  # Until a plan says, all ranks.
+        self._is_in_a_program = False
 
         dtype = paddle.get_default_dtype()
         dtype = "float32" if options.keep_float32 and dtype != "float64" else dtype
@@ -84,6 +87,9 @@ class Router(WithAuxLoss, PlannedLayer):
         require_fit(options, self.num_experts, self._top_k)
         if options.bias != self._options.bias:
             raise ValueError("bias cannot be changed, since it is a parameter: build a new router")
+        if options.keep_float32 and (dtype := dtype_name(self.weight)) in ("float16", "bfloat16"):
+            raise ValueError(f"keep_float32 comes too late: the weight is already {dtype}")
+        self._warn_if_traced()
         self._options = options
         self._configure()
 
@@ -96,6 +102,7 @@ class Router(WithAuxLoss, PlannedLayer):
     def top_k(self, top_k: int) -> None:
         top_k = require_count("top_k", top_k, self.num_experts)
         require_fit(self._options, self.num_experts, top_k)
+        self._warn_if_traced()
         self._top_k = top_k
         self._configure()
 
@@ -121,6 +128,8 @@ class Router(WithAuxLoss, PlannedLayer):
 
     def arguments(self, x: Tensor, return_aux: bool) -> RouterArguments:
         """Return what the operators need of this router, for a call on `x`."""
+        if not paddle.in_dynamic_mode():
+            self._is_in_a_program = True
         training = self.training
         adds_gradient = training and self._has_loss and not return_aux
         return RouterArguments(
@@ -167,6 +176,14 @@ class Router(WithAuxLoss, PlannedLayer):
         self._fixed["_load_at_update"] = total
         direction = paddle.sign(load.sum() - load * self.num_experts).astype("float32")
         self._fixed["selection_bias"].add_(self._options.bias_update_rate * direction)
+
+    def _warn_if_traced(self) -> None:
+        if self._is_in_a_program:
+            warnings.warn(
+                "this router is part of a static program or a full_graph trace, which keeps the "
+                "old values: build that again",
+                stacklevel=4,
+            )
 
     def _configure(self) -> None:
         """Work out all that follows from the options, so that a call need not."""

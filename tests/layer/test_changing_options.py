@@ -77,6 +77,22 @@ def test_a_refused_change_changes_nothing():
     assert behaviour(moe) == before
 
 
+def test_keep_float32_is_refused_once_the_weight_is_rounded():
+    moe = layer()
+    moe.to(dtype="bfloat16")
+    with pytest.raises(ValueError, match="already bfloat16"):
+        moe.router.options = RouterOptions(keep_float32=True)
+
+
+@pytest.mark.parametrize(("name", "value"), [("top_k", 3), ("options", RouterOptions(scale=2.0))])
+def test_a_change_that_a_whole_trace_cannot_follow_warns(name, value):
+    moe = layer()
+    paddle.jit.to_static(moe.forward, full_graph=True)(paddle.ones([1, 8]))
+    with pytest.warns(UserWarning, match="keeps the old values") as caught:
+        setattr(moe.router, name, value)
+    assert caught[-1].filename == __file__
+
+
 def test_parts_that_do_not_fit():
     with pytest.raises(ValueError, match="among 8 experts, but there are only 4"):
         MoE(8, 4, 4, 2, router=Router(8, 8, 2))

@@ -82,6 +82,7 @@ def test_one_graph_with_a_monitor(device):
     assert monitor.read()["blocks.0.router"].tokens == 11
 
 
+@pytest.mark.filterwarnings("error:this router is part of")
 def test_changed_options_are_traced_anew(device):
     model = Model("plain")
     check_one_graph(model)
