@@ -39,7 +39,7 @@ def abandon(buffers: Iterable[FusedBuffer]) -> None:
     """Empty them, and make them ignore their backward hooks, which Paddle cannot remove."""
     for buffer in buffers:
         drop_gradients(buffer.params)
-        vars(buffer).clear()
+        buffer.__dict__.clear()
         buffer.add_grad = lambda *_, **__: None
 
 
