@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ._paddle.fleet import Group
-from ._paddle.layers import runs_only
+from ._paddle.layers import is_exactly, runs_only, sublayer
 from ._paddle.tensors import TENSOR_TYPES, is_given
 from .checks import require_tensors
 from .dispatch.dispatcher import LOCAL, Batch, Dispatcher
@@ -129,13 +129,13 @@ class MoE(WithAuxLoss, PlannedLayer):
 
         `mask`, of shape `[...]`, is zero for padding, which gets zeros and counts nowhere.
         """
-        mask = _checked_mask(return_aux, mask)
-        router, experts, split = self.router, self.experts, self._split
-        _require_fit(router, experts)
-        if not (return_aux or split.is_split) and _are_one_operator(router, experts):
+        router, experts, split = sublayer(self, "router"), sublayer(self, "experts"), self._split
+        if return_aux is False and not split.is_split and _are_one_operator(router, experts):
             y = run_layer(x, mask, router.arguments(x, False), experts.arguments())
-            return y if self.shared is None else y + self.shared(x, mask)
+            return y if self.shared is None else y + self.shared(x, _checked_mask(False, mask))
 
+        mask = _checked_mask(return_aux, mask)
+        _require_fit(router, experts)
         dispatcher, weights, compute = _steps_of(experts)
         whole_mask, own_mask = split.masks(mask)
         ids, scores, aux_loss = self._route(split.gather(x), return_aux, whole_mask)
@@ -198,11 +198,10 @@ def _require_fit(router: nn.Layer, experts: nn.Layer) -> None:
 def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
     """Say whether nothing stands between the router's kernels and the experts'."""
     return (
-        type(router) is Router
-        and type(experts) is Experts
-        and runs_only(router, Router.forward)
-        and runs_only(experts, Experts.forward)
+        is_exactly(router, Router)
+        and is_exactly(experts, Experts)
         and router.capacity_limit is None
+        and router.num_experts <= experts.num_experts
         and not experts.placement.is_spread
     )
 

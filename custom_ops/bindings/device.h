@@ -50,6 +50,9 @@ inline int64_t Total(const Numbers& numbers) {
 
 inline int64_t Bytes(const Tensor& tensor) { return tensor.numel() * phi::SizeOf(tensor.dtype()); }
 
+// Rounded up, so that what follows in the same tensor is aligned as a tensor of its own would be.
+inline int64_t Aligned(int64_t bytes) { return CeilDiv(bytes, int64_t{256}) * 256; }
+
 inline int64_t RowBytes(const Tensor& rows) {
   return rows.shape().back() * phi::SizeOf(rows.dtype());
 }

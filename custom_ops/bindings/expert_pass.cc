@@ -35,13 +35,17 @@ Tensor ExpertPass::Forward(const Shape& shape) const {
                            .slot_rows = slot_rows(),
                            .scores = {batch_.scores, is_wide},
                            .row_scores = {row_scores(), is_wide}});
-  const Tensor activated = ProjectUp(kept_.pre_activation), rows = NewRows(weights_.d_model);
+  // One allocation for both, since each costs the host as much as a launch.
+  const int64_t row_bytes = Aligned(RowsBytes(weights_.d_model));
+  const Tensor room = device_.Empty({row_bytes + RowsBytes(weights_.d_hidden)}, DataType::UINT8);
+  char *rows = Data<char>(room), *activated = rows + row_bytes;
+  ProjectUp(kept_.pre_activation, activated);
   device_.Launch(Project{.dtype = dtype_,
                          .groups = groups(),
-                         .input = {Data(activated), weights_.d_hidden},
+                         .input = {activated, weights_.d_hidden},
                          .weights = {weights_.down.weight, weights_.d_model},
                          .bias = weights_.down.bias,
-                         .output = Data(rows)});
+                         .output = rows});
   const Tensor y = device_.Empty(shape, weights_.dtype);
   SumOverSlots(rows, batch_.scores, nullptr, Data(y));
   return y;
@@ -54,15 +58,14 @@ void ExpertPass::Backward(const void* y_grad, const ExpertGrads& grads,
   if (!pre_activation) {
     recomputed = NewRows(weights_.d_up());
     pre_activation = Data(recomputed);
-    ProjectUp(pre_activation);
+    ProjectUp(pre_activation, Data(NewRows(weights_.d_hidden)));
   }
   const Tensor pre_activation_grads = BackpropDown(ByToken(y_grad), pre_activation, grads);
   const Tensor x_grad_so_far = through_scores ? through_scores() : Tensor();
   BackpropUp({Data(pre_activation_grads), weights_.d_up()}, Data(x_grad_so_far), grads);
 }
 
-Tensor ExpertPass::ProjectUp(void* pre_activation) const {
-  const Tensor activated = NewRows(weights_.d_hidden);
+void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
   device_.Launch(ProjectAndActivate{.dtype = dtype_,
                                     .groups = groups(),
                                     .input = ByToken(batch_.x),
@@ -70,8 +73,7 @@ Tensor ExpertPass::ProjectUp(void* pre_activation) const {
                                     .bias = weights_.up.bias,
                                     .activation = weights_.activation,
                                     .pre_activation = pre_activation,
-                                    .activated = Data(activated)});
-  return activated;
+                                    .activated = activated});
 }
 
 Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
@@ -138,17 +140,17 @@ void ExpertPass::BackpropUp(Rows pre_activation_grads, const void* x_grad_so_far
                            .input = pre_activation_grads,
                            .weights = {weights_.up.weight, weights_.d_model, /*transposed=*/true},
                            .output = Data(rows)});
-    SumOverSlots(rows, nullptr, x_grad_so_far, grads.x);
+    SumOverSlots(Data(rows), nullptr, x_grad_so_far, grads.x);
   }
 }
 
-void ExpertPass::SumOverSlots(const Tensor& rows, const void* scores, const void* addend,
+void ExpertPass::SumOverSlots(const void* rows, const void* scores, const void* addend,
                               void* output) const {
   device_.Launch(Combine{.dtype = dtype_,
                          .num_tokens = batch_.num_slots / batch_.top_k,
                          .top_k = batch_.top_k,
                          .width = weights_.d_model,
-                         .rows = Data(rows),
+                         .rows = rows,
                          .slot_rows = slot_rows(),
                          .scores = scores,
                          .addend = addend,

@@ -53,11 +53,11 @@ class ExpertPass {
                 const ThroughScores& through_scores = {}) const;
 
  private:
-  Tensor ProjectUp(void* pre_activation) const;
+  void ProjectUp(void* pre_activation, void* activated) const;
   Tensor BackpropDown(Rows y_grads, const void* pre_activation, const ExpertGrads& grads) const;
   void BackpropUp(Rows pre_activation_grads, const void* x_grad_so_far,
                   const ExpertGrads& grads) const;
-  void SumOverSlots(const Tensor& rows, const void* scores, const void* addend, void* output) const;
+  void SumOverSlots(const void* rows, const void* scores, const void* addend, void* output) const;
 
   void* row_scores() const { return kept_.layout; }
   int32_t* row_tokens() const;
@@ -66,6 +66,9 @@ class ExpertPass {
 
   Tensor NewRows(int32_t width) const {
     return device_.Empty({batch_.num_rows, width}, weights_.dtype);
+  }
+  int64_t RowsBytes(int64_t width) const {
+    return batch_.num_rows * width * phi::SizeOf(weights_.dtype);
   }
   Slots slots() const { return {batch_.ids, batch_.num_slots, weights_.num_experts}; }
   Groups groups() const { return {offsets(), weights_.num_experts, batch_.num_rows}; }

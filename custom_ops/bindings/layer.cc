@@ -125,8 +125,8 @@ Tensors Backward(const Call& call) {
 }
 
 // The operands have the names of the router's and the experts' operators' inputs. Stored are
-// "operands", "wanted_grads", "main_grads" (a key or 0 for each operand), and the experts operator's
-// "activation", "keep_pre_activation" and "portable".
+// "operands", "wanted_grads", "main_grads" (a key or 0 for each operand), and the experts
+// operator's "activation", "keep_pre_activation" and "portable".
 const Operator kLayer{"layer",
                       {kOperands, paddle::Optional("SelectionBias"), paddle::Optional("Mask"),
                        paddle::Optional("Tally")},

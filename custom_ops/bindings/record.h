@@ -40,11 +40,11 @@ class Record {
 
  private:
   enum Part { kPreActivation, kLayout, kIds, kScores, kLogits, kCounts, kLoss, kNumParts };
-  static constexpr int64_t kAlignment = 256, kAbsent = -1;
+  static constexpr int64_t kAbsent = -1;
 
   void Reserve(Part part, int64_t bytes) {
     starts_[part] = bytes > 0 ? bytes_ : kAbsent;
-    bytes_ += CeilDiv(bytes, kAlignment) * kAlignment;
+    bytes_ += Aligned(bytes);
   }
 
   template <typename T = void>

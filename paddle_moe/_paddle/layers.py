@@ -115,12 +115,31 @@ def state_of(layer: nn.Layer) -> dict[str, Tensor]:
     return dict(layer._obtain_parameters_buffers())
 
 
+def parameter(layer: nn.Layer, name: str) -> Tensor:
+    """As `getattr`, which takes a Layer microseconds. Traced code needs Paddle's own way."""
+    if name in layer._parameters and paddle.in_dynamic_mode():
+        return layer._parameters[name]
+    return getattr(layer, name)
+
+
+def sublayer(layer: nn.Layer, name: str) -> nn.Layer:
+    """Likewise."""
+    return layer._sub_layers[name] if name in layer._sub_layers else getattr(layer, name)
+
+
 def runs_only(layer: nn.Layer, forward: Callable[..., Any]) -> bool:
     """Say whether a call of `layer` would run the function `forward`, and nothing else."""
     if len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) > 0:
         return False
     is_called_plainly = type(layer).__call__ is nn.Layer.__call__
     return is_called_plainly and getattr(layer.forward, "__func__", None) is forward
+
+
+def is_exactly(layer: nn.Layer, kind: type[nn.Layer]) -> bool:
+    """Say whether `layer` is of that very class, with no hook and no `forward` of its own."""
+    if type(layer) is not kind or len(layer._forward_pre_hooks) + len(layer._forward_post_hooks):
+        return False
+    return getattr(layer.forward, "__func__", None) is kind.forward
 
 
 def is_approximate(activation: object) -> bool:

@@ -55,3 +55,12 @@ def squared_norm(tensor: Tensor) -> Tensor:
 def after_each_gradient(parameter: Tensor, callback: Callable[[], None]) -> None:
     """Call back whenever a backward pass has added to the parameter's gradient."""
     parameter._register_backward_hook(callback)
+
+
+def count_gradient_hooks(parameter: Tensor) -> int:
+    """Return how many it has ever been given. Paddle shows that only in the next one's number."""
+    number = parameter._register_grad_hook(lambda grad: grad)
+    parameter._remove_grad_hook(number)
+    probes = getattr(parameter, "paddle_moe_probes", 0)
+    parameter.paddle_moe_probes = probes + 1
+    return number - probes

@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor
 
 from .._paddle.fleet import Group
+from .._paddle.layers import parameter
 from ..checks import require_choice, require_count, require_flag, require_tensors
 from ..dispatch.dispatcher import Batch
 from ..ops.experts import ExpertArguments, gemm_path, run_experts
@@ -76,7 +77,8 @@ class Experts(ExpertBank):
 
     def arguments(self) -> ExpertArguments:
         """Return what the operators need of these experts."""
-        up, down = Weights(self.up_weight, self.up_bias), Weights(self.down_weight, self.down_bias)
+        up = Weights(parameter(self, "up_weight"), parameter(self, "up_bias"))
+        down = Weights(parameter(self, "down_weight"), parameter(self, "down_bias"))
         return ExpertArguments(up, down, self.activation, self.training, self._gemm)
 
     def weights(self) -> tuple[Tensor | None, ...]:

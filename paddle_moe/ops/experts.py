@@ -78,9 +78,9 @@ def run_layer(
         **experts.up.named(UP),
         **experts.down.named(DOWN),
     }
-    of_router = forward_inputs(router, mask)
-    of_router["settings"] = router.settings.encoded()
-    return _run_in_dygraph(autocast(operands), kept_inputs(x, router), experts, of_router)
+    arguments = forward_inputs(router, mask)
+    arguments["settings"] = router.settings.encoded()
+    return _run_in_dygraph(autocast(operands), kept_inputs(x, router), experts, arguments)
 
 
 def gemm_path(x: Tensor, d_hidden: int, gemm: str) -> str:
@@ -96,13 +96,14 @@ def _run_in_dygraph(
     operands: dict[str, Tensor],
     constants: dict[str, Tensor],
     experts: ExpertArguments,
-    of_router: dict[str, Any],
+    arguments: dict[str, Any],
 ) -> Tensor:
     wanted: tuple[str, ...] = ()
     if paddle.is_grad_enabled():
         wanted = tuple([name for name, tensor in operands.items() if not tensor.stop_gradient])
     operands |= constants
-    stored = _stored(
+    arguments["Operands"] = [*operands.values()]
+    arguments["stored"] = _stored(
         tuple(operands),
         wanted,
         main_grad_keys(operands, wanted),
@@ -110,7 +111,7 @@ def _run_in_dygraph(
         experts.training,
         experts.gemm,
     )
-    return _LAYER(Operands=list(operands.values()), stored=stored, **of_router)["Y"]
+    return _LAYER.result(arguments)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from .._paddle.modes import in_paddle_grad
-from .._paddle.tensors import dtype_name
+from .._paddle.tensors import count_gradient_hooks, dtype_name
 from .library import native
 from .weights import DOWN, UP
 
@@ -37,6 +37,8 @@ def main_grad_keys(
 def _open(key: int) -> int:
     weight = _weights.get(key)
     if weight is None or not hasattr(weight, "main_grad") or in_paddle_grad():
+        return 0
+    if count_gradient_hooks(weight) > 1:  # One is fleet's. The others must see the gradient.
         return 0
     wide = "float64" if dtype_name(weight) == "float64" else "float32"
     if weight.main_grad is None:

@@ -32,23 +32,15 @@ class Operator:
             [re.split("[@:]", declared)[0] for declared in description[part]]
             for part in ("inputs", "attributes", "outputs", "differentiated")
         )
-        self._names = frozenset(self._inputs + self._attributes)
+        self._in_order = dict.fromkeys(self._inputs + self._attributes)
 
     def __call__(self, **arguments: Any) -> dict[str, Tensor]:
         """An optional input may be None, or left out."""
-        if not self._names.issuperset(arguments):
-            raise TypeError(f"{self._op_type} takes no {', '.join(set(arguments) - self._names)}")
-        inputs = list(map(arguments.get, self._inputs))
-        attributes = list(map(arguments.__getitem__, self._attributes))
-        if paddle.in_dynamic_mode():
-            self._prepare_for_recording(inputs)
-            outputs = run_custom_op(self._op_type, *inputs, *attributes)
-        else:
-            native.take_inference_error()  # One may be left from a program that failed to run.
-            outputs = append_op(self._op_type, inputs, attributes)
-            if error := native.take_inference_error():
-                raise ValueError(error)
-        return dict(zip(self._outputs, outputs, strict=False))
+        return dict(zip(self._outputs, self._run(arguments), strict=False))
+
+    def result(self, arguments: dict[str, Any]) -> Tensor:
+        """The same, in less of the host's time, for an operator's first output alone."""
+        return self._run(arguments)[0]
 
     def wanted_grads(self, inputs: Mapping[str, Tensor], activations: tuple[str, ...]) -> int:
         """Return the attribute that tells the gradient operator which results are wanted."""
@@ -57,18 +49,33 @@ class Operator:
         wanted = [name for name, t in inputs.items() if name in always or not t.stop_gradient]
         return native.encode_wanted(self._differentiated, wanted)
 
-    def _prepare_for_recording(self, inputs: list[Any]) -> None:
+    def _run(self, given: dict[str, Any]) -> list[Tensor]:
+        arguments = self._in_order | given
+        if len(arguments) > len(self._in_order):
+            raise TypeError(f"{self._op_type} takes no {', '.join(given.keys() - self._in_order)}")
+        if paddle.in_dynamic_mode():
+            self._prepare_for_recording(arguments)
+            return run_custom_op(self._op_type, *arguments.values())
+        native.take_inference_error()  # One may be left from a program that failed to run.
+        inputs = [arguments[name] for name in self._inputs]
+        outputs = append_op(self._op_type, inputs, [given[name] for name in self._attributes])
+        if error := native.take_inference_error():
+            raise ValueError(error)
+        return outputs
+
+    def _prepare_for_recording(self, arguments: dict[str, Any]) -> None:
         # Paddle records a custom operator even under `no_grad`. And it waits for good for the
         # gradient of any input that asks for one, as ids from `paddle.topk` do, and then silently
         # leaves out all that lies behind it.
         recorded = self._differentiated if paddle.is_grad_enabled() else ()
-        for at, given in enumerate(inputs):
-            if given is None:
+        for name in self._inputs:
+            if (given := arguments[name]) is None:
                 continue
             is_list = type(given) is list
             tensors = given if is_list else [given]
-            if any(map(Tensor.is_dist, tensors)):
-                raise TypeError(_AUTO_PARALLEL)
-            if self._inputs[at] not in recorded:
+            for tensor in tensors:
+                if tensor.is_dist():
+                    raise TypeError(_AUTO_PARALLEL)
+            if name not in recorded:
                 tensors = [t if t.stop_gradient else t.detach() for t in tensors]
-                inputs[at] = tensors if is_list else tensors[0]
+                arguments[name] = tensors if is_list else tensors[0]

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._paddle.fleet import Group
+from .._paddle.layers import parameter
 from .._paddle.tensors import beside, dtype_name, has_values
 from ..checks import require_choice, require_count, require_layer
 from ..dispatch.layer_plan import LayerPlan, PlannedLayer
@@ -133,7 +134,7 @@ class Router(WithAuxLoss, PlannedLayer):
         training = self.training
         adds_gradient = training and self._has_loss and not return_aux
         return RouterArguments(
-            Weights(self.weight, self.bias),
+            Weights(parameter(self, "weight"), self.bias),
             self._training_settings if training else self._evaluation_settings,
             self._loss_scale_for(x) if adds_gradient else None,
             self._find_fixed("selection_bias"),

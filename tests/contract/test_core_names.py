@@ -8,7 +8,15 @@ from paddle.base import core, framework, unique_name
 from support import static_program
 from support.contracts import contract
 
-from paddle_moe._paddle import fused_buffers, generators, modes, operators, sublayers, tensors
+from paddle_moe._paddle import (
+    fused_buffers,
+    generators,
+    layers,
+    modes,
+    operators,
+    sublayers,
+    tensors,
+)
 
 
 def plus_one_if_traced(x):
@@ -42,6 +50,26 @@ def test_a_hook_runs_in_the_backward_pass_once_the_gradient_is_added():
         (3 * weight).sum().backward()
     assert seen == [(True, 3), (True, 6)]
     assert not modes.in_backward()
+
+
+@contract("_register_grad_hook", "_remove_grad_hook")
+def test_hooks_are_numbered_in_turn():
+    weight = paddle.create_parameter([1], "float32")
+    assert [tensors.count_gradient_hooks(weight) for _ in range(2)] == [0, 0]
+    weight.register_hook(lambda grad: 2 * grad)
+    assert [tensors.count_gradient_hooks(weight) for _ in range(2)] == [1, 1]
+    weight.sum().backward()
+    assert weight.grad.item() == 2
+
+
+@contract("_parameters")
+def test_parts_are_found_as_getattr_finds_them():
+    linear = nn.Linear(1, 1, bias_attr=False)
+    assert layers.parameter(linear, "weight") is linear.weight
+    assert layers.parameter(linear, "bias") is None
+    linear.weight = paddle.create_parameter([1, 1], "float32")
+    assert layers.parameter(linear, "weight") is linear.weight
+    assert layers.sublayer(nn.Sequential(linear), "0") is linear
 
 
 @contract("_get_amp_attrs", "_dygraph_tracer", "_amp_dtype", "_amp_level", "O0")

@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from support import Case, assert_close, brute_force, to_float64, to_tensor
 from support.brute_force import Expert, assert_same_grads, leaf, on_cpu
 
@@ -86,6 +87,14 @@ def test_paddle_grad_leaves_main_grad_alone(plain_backend):
     grads = paddle.grad(case.moe(case.x), [case.x, weight], case.y_grad)
     case.check(dict(zip(["x", "down_weight"], grads, strict=True)))
     assert not weight.main_grad.numpy().any()
+
+
+def test_a_hook_beside_fleets_changes_what_reaches_main_grad(plain_backend):
+    case = Case(plain_backend)
+    up, down = case.parameters["up_weight"], case.parameters["down_weight"]
+    up.register_hook(lambda grad: 2 * grad)
+    paddle.autograd.backward([MixPrecisionLayer(case.moe)(case.x)], [case.y_grad])
+    case.check({"up_weight": up.main_grad / 2, "down_weight": down.main_grad})
 
 
 @pytest.mark.parametrize("layout", ["misaligned", "transposed"])

@@ -236,7 +236,7 @@ def record(folder):
     (folder / PADDLE).mkdir(parents=True)
     export(folder / PADDLE)
     on_ranks(2, export, folder / PADDLE, True)
-    curves = {"machine": machine(), "losses": loss_curves()}
+    curves = [{"machine": machine(), "losses": loss_curves()}]  # Add other processors' by hand.
     (folder / PADDLE / "curves.json").write_text(json.dumps(curves))
     for part in (exported_names, command_flags, operator_arguments, state_dicts, attributes):
         lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in part().items()]

@@ -104,11 +104,17 @@ def test_an_exported_model_with_spread_experts_loads():
 
 
 def test_a_seeded_run_repeats_its_losses():
-    """Exactly on the kind of processor that recorded them, since others round differently."""
-    then = json.loads((own_exports() / "curves.json").read_text())
-    tolerance = 0 if then["machine"] == recording.machine() else 1e-4
-    for name, losses in recording.loss_curves().items():
-        np.testing.assert_allclose(losses, then["losses"][name], tolerance, err_msg=name)
+    """Exactly, on a kind of processor that recorded them.
+
+    Others round differently, which within a few steps changes a token's experts and all after it.
+    """
+    recorded = json.loads((own_exports() / "curves.json").read_text())
+    here = [then["losses"] for then in recorded if then["machine"] == recording.machine()]
+    losses = recording.loss_curves()
+    assert here in ([], [losses])
+    for then in recorded:
+        for name, curve in then["losses"].items():
+            np.testing.assert_allclose(losses[name][:4], curve[:4], 1e-4, err_msg=name)
 
 
 def test_replacing_a_routers_options_takes_effect():

@@ -12,7 +12,12 @@ namespace paddle_moe {
 
 GpuScope::GpuScope(int device) : device_(device) {
   cudaError_t status = cudaGetDevice(&previous_);
-  if (status == cudaSuccess) status = cudaSetDevice(device);
+  // A thread's first call also gives it a context, which the driver's own functions need.
+  thread_local bool has_context = false;
+  if (status == cudaSuccess && (previous_ != device || !has_context)) {
+    status = cudaSetDevice(device);
+    has_context = status == cudaSuccess;
+  }
   if (status == cudaSuccess) return;
   throw std::runtime_error("paddle_moe cannot use GPU " + std::to_string(device) + ": " +
                            cudaGetErrorString(status));

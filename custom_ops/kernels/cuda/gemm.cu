@@ -12,7 +12,7 @@ bool UsesWgmma(int device, DType dtype, std::initializer_list<int32_t> widths) {
   // TMA moves rows in units of 16 bytes.
   return (dtype == DType::kFloat16 || dtype == DType::kBfloat16) &&
          std::all_of(widths.begin(), widths.end(), [](int32_t w) { return w % kPackSize == 0; }) &&
-         Attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
+         Attribute<cudaDevAttrComputeCapabilityMajor>(device) == 9;
 #else
   return false;
 #endif

@@ -29,13 +29,16 @@ inline int CurrentDevice() {
   return device;
 }
 
-inline int Attribute(cudaDeviceAttr attribute, int device = CurrentDevice()) {
-  int value;
-  Check(cudaDeviceGetAttribute(&value, attribute, device));
+// Every launch asks, so the last answer is kept.
+template <cudaDeviceAttr kAttribute>
+int Attribute(int device = CurrentDevice()) {
+  thread_local int asked_of = -1, value;
+  if (device != asked_of) Check(cudaDeviceGetAttribute(&value, kAttribute, device));
+  asked_of = device;
   return value;
 }
 
-inline int NumMultiprocessors() { return Attribute(cudaDevAttrMultiProcessorCount); }
+inline int NumMultiprocessors() { return Attribute<cudaDevAttrMultiProcessorCount>(); }
 
 struct Grid {
   dim3 blocks;
@@ -87,7 +90,7 @@ void Launch(void (*kernel)(Parameters...), Grid grid, const Gpu& gpu, const Argu
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(gpu.stream);
   config.attrs = attributes;
-  const bool uses_pdl = Attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+  const bool uses_pdl = Attribute<cudaDevAttrComputeCapabilityMajor>() >= 9;
   config.numAttrs = grid.cluster_size > 1 ? 2 : uses_pdl;
   Check(cudaLaunchKernelEx(&config, kernel, args...));
 }

@@ -18,7 +18,7 @@ union Shared {
 
 template <typename Left, typename Right>
 int SharedBytes() {
-  const Pipeline pipeline = Pipeline::For(Attribute(cudaDevAttrComputeCapabilityMajor));
+  const Pipeline pipeline = Pipeline::For(Attribute<cudaDevAttrComputeCapabilityMajor>());
   return pipeline.stages * (Left::BytesIn(pipeline) + Right::BytesIn(pipeline));
 }
 
