@@ -116,6 +116,16 @@ class Device {
 
   Tensor Empty(const Shape& shape, DataType dtype) const { return Allocate(shape, dtype, place_); }
 
+  // Room for two arrays in one tensor, since an allocation costs the host as much as a launch.
+  struct Pair {
+    Tensor room;
+    char *first, *second;
+  };
+  Pair EmptyPair(int64_t first_bytes, int64_t second_bytes) const {
+    const Tensor room = Empty({Aligned(first_bytes) + second_bytes}, DataType::UINT8);
+    return {room, Data<char>(room), Data<char>(room) + Aligned(first_bytes)};
+  }
+
   Tensor Zeros(const Shape& shape, DataType dtype) const {
     const Tensor zeros = Empty(shape, dtype);
     if (zeros.numel() > 0) Launch(ZeroBytes{Data(zeros), Bytes(zeros)});

@@ -35,10 +35,8 @@ Tensor ExpertPass::Forward(const Shape& shape) const {
                            .slot_rows = slot_rows(),
                            .scores = {batch_.scores, is_wide},
                            .row_scores = {row_scores(), is_wide}});
-  // One allocation for both, since each costs the host as much as a launch.
-  const int64_t row_bytes = Aligned(RowsBytes(weights_.d_model));
-  const Tensor room = device_.Empty({row_bytes + RowsBytes(weights_.d_hidden)}, DataType::UINT8);
-  char *rows = Data<char>(room), *activated = rows + row_bytes;
+  const auto [room, rows, activated] =
+      device_.EmptyPair(RowsBytes(weights_.d_model), RowsBytes(weights_.d_hidden));
   ProjectUp(kept_.pre_activation, activated);
   device_.Launch(Project{.dtype = dtype_,
                          .groups = groups(),
@@ -79,10 +77,10 @@ void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
 Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
                                 const ExpertGrads& grads) const {
   const int32_t num_parts = CeilDiv(weights_.d_hidden, kScorePartWidth);
-  const Tensor pre_activation_grads = NewRows(weights_.d_up()),
-               scored_activated = NewRows(weights_.d_hidden);
-  const Tensor score_grad_parts =
-      device_.Empty({batch_.num_rows, num_parts}, Widened(weights_.dtype));
+  const Tensor pre_activation_grads = NewRows(weights_.d_up());
+  const auto [room, scored_activated, score_grad_parts] =
+      device_.EmptyPair(RowsBytes(weights_.d_hidden),
+                        phi::SizeOf(Widened(weights_.dtype)) * batch_.num_rows * num_parts);
   device_.Launch(
       BackpropActivation{.dtype = dtype_,
                          .groups = groups(),
@@ -92,14 +90,14 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
                          .pre_activation = pre_activation,
                          .row_scores = row_scores(),
                          .pre_activation_grads = Data(pre_activation_grads),
-                         .scored_activated = Data(scored_activated),
-                         .score_grad_parts = Data(score_grad_parts)});
+                         .scored_activated = scored_activated,
+                         .score_grad_parts = score_grad_parts});
   if (grads.scores) {
     device_.Launch(ScoreGradient{.dtype = dtype_,
                                  .slots = slots(),
                                  .top_k = batch_.top_k,
                                  .slot_rows = slot_rows(),
-                                 .parts = Data(score_grad_parts),
+                                 .parts = score_grad_parts,
                                  .num_parts = num_parts,
                                  .output_grads = {y_grads.data, weights_.d_model},
                                  .bias = weights_.down.bias,
@@ -112,7 +110,7 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups(),
                                   .tokens = y_grads,
-                                  .rows = {Data(scored_activated), weights_.d_hidden},
+                                  .rows = {scored_activated, weights_.d_hidden},
                                   .output = grads.down.weight,
                                   .transposed = true,
                                   .adds = grads.down.adds_to_weight});

@@ -93,7 +93,7 @@ Tensors Forward(const Call& call) {
   const Layer layer(call);
   const Tensor record = layer.device.Empty({layer.record.bytes()}, DataType::UINT8);
   void* memory = Data(record);
-  if (layer.router) layer.router->pass.Forward(layer.record.DecisionIn(memory));
+  if (layer.router) layer.router->pass.Forward(layer.record.NewDecisionIn(memory));
   return {layer.Experts(memory).Forward(call.shape("X")), record};
 }
 

@@ -16,13 +16,15 @@ class Record {
          bool keep_pre_activation) {
     const int64_t rows = batch.num_rows, slots = batch.num_slots;
     const int64_t narrow = phi::SizeOf(weights.dtype), wide = phi::SizeOf(Widened(weights.dtype));
-    Reserve(kPreActivation, keep_pre_activation * rows * weights.d_up() * narrow);
+    const int64_t pre_activation_bytes = keep_pre_activation * rows * weights.d_up() * narrow;
+    Reserve(kPreActivation, pre_activation_bytes);
     Reserve(kLayout, LayoutWords(weights, slots, rows) * sizeof(int32_t));
     if (!gating) return;
     Reserve(kIds, slots * sizeof(int64_t));
     Reserve(kScores, slots * wide);
-    Reserve(kLogits,
-            gating->BackwardNeedsLogits() * wide * gating->num_tokens * gating->num_experts);
+    const int64_t logit_bytes = wide * gating->num_tokens * gating->num_experts;
+    Reserve(kLogits, gating->BackwardNeedsLogits() * logit_bytes);
+    lends_to_logits_ = starts_[kLogits] == kAbsent && logit_bytes <= pre_activation_bytes;
     Reserve(kCounts, gating->NumCounts() * sizeof(int32_t));
     Reserve(kLoss, wide);
   }
@@ -36,6 +38,13 @@ class Record {
   Decision DecisionIn(void* memory) const {
     return {Find<int64_t>(kIds, memory), Find(kScores, memory), Find(kLogits, memory),
             Find<int32_t>(kCounts, memory), Find(kLoss, memory)};
+  }
+
+  // Logits that need not be kept borrow the place of the pre-activation, which comes later.
+  Decision NewDecisionIn(void* memory) const {
+    Decision decision = DecisionIn(memory);
+    if (lends_to_logits_) decision.logits = Find(kPreActivation, memory);
+    return decision;
   }
 
  private:
@@ -55,6 +64,7 @@ class Record {
 
   std::array<int64_t, kNumParts> starts_;
   int64_t bytes_ = 0;
+  bool lends_to_logits_ = false;
 };
 
 }  // namespace paddle_moe

@@ -43,8 +43,10 @@ void RouterPass::Forward(const Decision& decision) const {
 
 void RouterPass::Backward(const Decision& decision, const void* score_grads, Reals loss_grad,
                           const RouterGrads& grads) const {
-  const Tensor logit_grads = device_.Empty({gating_.num_tokens, gating_.num_experts}, in_.dtype);
-  const Tensor real_tokens = device_.Empty({gating_.num_tokens}, DataType::INT32);
+  const auto [room, logit_grads, token_bytes] =
+      device_.EmptyPair(phi::SizeOf(in_.dtype) * gating_.num_tokens * gating_.num_experts,
+                        sizeof(int32_t) * gating_.num_tokens);
+  auto* real_tokens = reinterpret_cast<int32_t*>(token_bytes);
   device_.Launch(LogitGradient{.gating = gating_,
                                .logits = decision.logits,
                                .counts = decision.counts,
@@ -52,14 +54,14 @@ void RouterPass::Backward(const Decision& decision, const void* score_grads, Rea
                                .scores = decision.scores,
                                .score_grads = score_grads,
                                .loss_grad = in_.loss_scale.data ? in_.loss_scale : loss_grad,
-                               .logit_grads = Data(logit_grads),
-                               .real_tokens = Data<int32_t>(real_tokens)});
-  const Rows rows{Data(logit_grads), gating_.num_experts};
+                               .logit_grads = logit_grads,
+                               .real_tokens = real_tokens});
+  const Rows rows{logit_grads, gating_.num_experts};
   if (grads.operands.bias) SumOverTokens(rows, grads.operands.bias);
   if (grads.operands.weight) {
     Tensor noisy;
     Rows tokens = NoisyInput(noisy);
-    tokens.index = Data<int32_t>(real_tokens);  // Zero times a NaN in the padding would be NaN.
+    tokens.index = real_tokens;  // Zero times a NaN in the padding would be NaN.
     device_.Launch(WeightGradient{.dtype = gating_.dtype,
                                   .groups = all_tokens(),
                                   .tokens = tokens,

@@ -28,6 +28,14 @@ LAYERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_traces():
+    """Paddle gives up on a function that it has traced twenty times."""
+    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+
+    OpcodeExecutorCache().clear()
+
+
 class Model(nn.Layer):
     def __init__(self, call, **arguments):
         super().__init__()
