@@ -86,7 +86,7 @@ def static_program(device):
 
 
 def in_the_scope(parameters):
-    """On a GPU, fetching a parameter from the run that updates it may give its old value."""
+    """Fetching a parameter that the run moves to a GPU and updates may give its old value."""
     if paddle.get_device() != "cpu":
         paddle.device.synchronize()
     find = paddle.static.global_scope().find_var
