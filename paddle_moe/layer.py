@@ -22,6 +22,7 @@ from .experts.listed import ExpertList
 from .experts.shared import SharedExpert, SharedExpertOptions
 from .ops.experts import run_layer
 from .ops.link import with_gradient_of
+from .ops.precision import added
 from .pretrained import load_block
 from .routing.aux_loss import WithAuxLoss
 from .routing.options import RouterOptions
@@ -132,7 +133,9 @@ class MoE(WithAuxLoss, PlannedLayer):
         router, experts, split = sublayer(self, "router"), sublayer(self, "experts"), self._split
         if return_aux is False and not split.is_split and _are_one_operator(router, experts):
             y = run_layer(x, mask, router.arguments(x, False), experts.arguments())
-            return y if self.shared is None else y + self.shared(x, _checked_mask(False, mask))
+            if self.shared is None:
+                return y
+            return added(y, self.shared(x, _checked_mask(False, mask)))
 
         mask = _checked_mask(return_aux, mask)
         _require_fit(router, experts)
@@ -144,7 +147,7 @@ class MoE(WithAuxLoss, PlannedLayer):
         shared = None if self.shared is None else self.shared(tokens, own_mask)
         arrived = dispatcher.finish(started)
         y = dispatcher.combine(compute(arrived), arrived)
-        y = split.restore(y + shared if is_given(shared) else y, x)
+        y = split.restore(added(y, shared) if is_given(shared) else y, x)
         return (y, aux_loss) if return_aux else y
 
     def gemm_path(self, x: Tensor) -> str:
@@ -197,13 +200,11 @@ def _require_fit(router: nn.Layer, experts: nn.Layer) -> None:
 
 def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
     """Say whether nothing stands between the router's kernels and the experts'."""
-    return (
-        is_exactly(router, Router)
-        and is_exactly(experts, Experts)
-        and router.capacity_limit is None
-        and router.num_experts <= experts.num_experts
-        and not experts.placement.is_spread
-    )
+    are_plain = is_exactly(router, Router) and is_exactly(experts, Experts)
+    # The bytecode tracer can compare sizes that vary only within an `if`.
+    if not are_plain or router.num_experts > experts.num_experts:
+        return False
+    return router.capacity_limit is None and not experts.placement.is_spread
 
 
 def _steps_of(experts: nn.Layer) -> tuple[Dispatcher, tuple[Tensor | None, ...], Compute]:

@@ -157,10 +157,8 @@ class Device {
   // The kernels' name for a layer's type, if this device computes in it.
   DType LayerType(DataType dtype) const {
     if (dtype == DataType::FLOAT32) return DType::kFloat32;
-    if (IsCpu()) {
-      Require(dtype == DataType::FLOAT64, "x must be float32 or float64 on CPU, got ", dtype);
-      return DType::kFloat64;
-    }
+    if (IsCpu() && dtype == DataType::FLOAT64) return DType::kFloat64;
+    if (IsCpu()) RequireReals("x", dtype);
     Require(dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16,
             "x must be float32, float16 or bfloat16 on GPU, got ", dtype);
     return dtype == DataType::FLOAT16 ? DType::kFloat16 : DType::kBfloat16;

@@ -54,7 +54,8 @@ class SharedExpert(nn.Layer):
         if self.gate is not None:
             ids, scores, _ = self.gate(x, False, mask)
             return self.expert(x, ids, scores)
-        ones = paddle.ones_like(x.detach()[..., :1], "float32")
+        ones = paddle.ones_like(x[..., :1], "float32")
+        ones.stop_gradient = True
         if is_given(mask):
             return self.expert(x, mask.astype("int32").unsqueeze(-1) - 1, ones)
         return self.expert(x, paddle.zeros_like(ones, "int32"), ones)

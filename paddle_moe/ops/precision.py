@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import paddle
 from paddle import Tensor
 
-from .._paddle.modes import autocast_dtype
+from .._paddle.modes import autocast_dtype, same_in_every_mode
 from .._paddle.tensors import dtype_name
 
 _CAST_BY_AMP = ("float32", "float16", "bfloat16")
@@ -34,3 +35,12 @@ def widened(factors: Tensor, x: Tensor) -> Tensor:
         return factors
     given, wide = dtype_name(factors), "float64" if dtype_name(x) == "float64" else "float32"
     return factors.astype(wide) if given != wide and "float" in given else factors
+
+
+@same_in_every_mode
+def added(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a + b`, which Paddle cannot do in 16 bits on a CPU."""
+    on_cpu = a.place.is_cpu_place() if paddle.in_dynamic_mode() else paddle.get_device() == "cpu"
+    if on_cpu and a.element_size() == 2:
+        return (a.astype("float32") + b.astype("float32")).astype(a.dtype)
+    return a + b

@@ -106,12 +106,12 @@ def test_input_that_is_not_a_tensor():
         MoE(**SIZES)(np.zeros((3, 8), "float32"))
 
 
-def test_a_type_that_the_device_lacks(device):
-    dtype = {"cpu": "float16", "gpu": "float64"}[device]
+@pytest.mark.usefixtures("gpu")
+def test_float64_on_a_gpu():
     moe = MoE(**SIZES)
-    moe.to(dtype=dtype)
-    with pytest.raises(ValueError, match=f"on {device.upper()}, got {dtype}"):
-        moe(to_tensor(np.zeros((3, 8)), dtype))
+    moe.to(dtype="float64")
+    with pytest.raises(ValueError, match="on GPU, got float64"):
+        moe(to_tensor(np.zeros((3, 8)), "float64"))
 
 
 def test_mixed_devices(gpu):
@@ -126,8 +126,7 @@ def test_auto_cast_reaches_the_operators(monkeypatch):
     moe, x, tracer = MoE(**SIZES), paddle.ones([3, 8]), paddle.base.framework._dygraph_tracer()
     monkeypatch.setattr(tracer, "_amp_dtype", "bfloat16")
     monkeypatch.setattr(tracer, "_amp_level", paddle.base.core.AmpLevel.O1)
-    with pytest.raises(ValueError, match="on CPU, got bfloat16"):
-        moe(x)
+    assert moe(x).dtype == paddle.bfloat16
 
 
 def with_an_auto_parallel_tensor():

@@ -41,7 +41,6 @@ def test_bench_times_the_given_shape(device, capsys):
         (["--top-k", "99"], "top_k must be between 1 and 16"),
         (["--tokens", "0"], "--tokens must be between"),
         (["--tokens", "9999999999"], "--tokens must be between"),
-        (["--dtype", "float16", "--tokens", "1"], "float32 or float64 on CPU"),
     ],
 )
 def test_bench_refuses_with_the_cause(capsys, flags, message):

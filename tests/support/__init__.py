@@ -31,7 +31,7 @@ class Backend(NamedTuple):
 
 DEVICES = ["cpu", "gpu"] if paddle.device.cuda.device_count() else ["cpu"]
 PLAIN_BACKENDS = [Backend(device, "float32") for device in DEVICES]
-BACKENDS = [*PLAIN_BACKENDS, Backend("cpu", "float64")]
+BACKENDS = [*PLAIN_BACKENDS, Backend("cpu", "float64"), Backend("cpu", "bfloat16")]
 if "gpu" in DEVICES:
     BACKENDS += [
         Backend("gpu", dtype, gemm)

@@ -47,19 +47,19 @@ void CountChoices(const RouterStatistics& task) {
 
 void Run(const ChooseExperts& task, Cpu) {
   if (task.counts) std::fill_n(task.counts, task.gating.NumCounts(), 0);
-  cpu::WithReal(task.gating.dtype, [&](auto real) {
-    using Real = decltype(real);
+  cpu::WithElement(task.gating.dtype, [&](auto element) {
+    using Real = cpu::RealOf<decltype(element)>;
     *static_cast<Real*>(task.loss) = 0;
     for (int32_t token = 0; token < task.gating.num_tokens; ++token) {
-      Token<Real>(task.gating, token).template Choose<Real>(task);
+      Token<Real>(task.gating, token).template Choose<decltype(element)>(task);
     }
   });
 }
 
 void Run(const RouterStatistics& task, Cpu) {
   CountChoices(task);
-  cpu::WithReal(task.gating.dtype, [&](auto real) {
-    using Real = decltype(real);
+  cpu::WithElement(task.gating.dtype, [&](auto element) {
+    using Real = cpu::RealOf<decltype(element)>;
     double tokens = 0, loss = 0, entropy = 0;
     for (int32_t token = 0; token < task.gating.num_tokens; ++token) {
       const auto terms = Token<Real>(task.gating, token).TermsOf(task);
@@ -70,10 +70,10 @@ void Run(const RouterStatistics& task, Cpu) {
 }
 
 void Run(const LogitGradient& task, Cpu) {
-  cpu::WithReal(task.gating.dtype, [&](auto real) {
-    using Real = decltype(real);
+  cpu::WithElement(task.gating.dtype, [&](auto element) {
+    using Real = cpu::RealOf<decltype(element)>;
     for (int32_t token = 0; token < task.gating.num_tokens; ++token) {
-      Token<Real>(task.gating, token).template Backprop<Real>(task);
+      Token<Real>(task.gating, token).template Backprop<decltype(element)>(task);
     }
   });
 }

@@ -9,7 +9,9 @@
 namespace paddle_moe {
 namespace {
 
+using cpu::AsReals;
 using cpu::Matrix;
+using cpu::RealOf;
 using cpu::RowOf;
 
 // Bounds the gathered copy, and keeps a product in cache for the work that follows it.
@@ -22,32 +24,35 @@ struct Chunk {
   Matrix<Real> rows;
 };
 
-// Calls `body` with each group's rows, gathered a chunk at a time.
-template <typename Real, typename Body>
+// Calls `body` with each group's rows, gathered and widened a chunk at a time.
+template <typename Element, typename Body, typename Real = RealOf<Element>>
 void ForEachChunk(const Groups& groups, const Rows& rows, Body body) {
-  const int64_t gathered_rows = rows.index ? std::min(kChunkRows, groups.max_rows) : 0;
+  const bool gathers = rows.index || !cpu::kIsReal<Element>;
+  const int64_t gathered_rows = gathers ? std::min(kChunkRows, groups.max_rows) : 0;
   std::vector<Real> gathered(gathered_rows * rows.width);
   for (int32_t group = 0; group < groups.count; ++group) {
     for (int32_t first = groups.Begin(group), size; first < groups.End(group); first += size) {
       size = std::min(kChunkRows, groups.End(group) - first);
-      for (int32_t i = 0; rows.index && i < size; ++i) {
+      for (int32_t i = 0; gathers && i < size; ++i) {
         Real* to = &gathered[int64_t{i} * rows.width];
         rows.Source(first + i) < 0 ? std::fill_n(to, rows.width, Real{0})
-                                   : std::copy_n(RowOf<Real>(rows, first + i), rows.width, to);
+                                   : std::copy_n(RowOf<Element>(rows, first + i), rows.width, to);
       }
-      const Real* data = rows.index ? gathered.data() : RowOf<Real>(rows, first);
+      const Real* data = gathers ? gathered.data() : RowOf<Real>(rows, first);
       body(Chunk<Real>{group, first, {data, size, rows.width}});
     }
   }
 }
 
-template <typename Real>
+template <typename Element, typename Real>
 void ProjectChunk(const Chunk<Real>& chunk, const Weights& weights, const void* bias, Real* out) {
   const int32_t depth = chunk.rows.columns, width = weights.width;
   for (int64_t i = 0; bias && i < chunk.rows.rows; ++i) {
-    std::copy_n(RowOf<Real>(bias, chunk.group, width), width, out + i * width);
+    std::copy_n(RowOf<Element>(bias, chunk.group, width), width, out + i * width);
   }
-  const Real* matrix = RowOf<Real>(weights.data, chunk.group, int64_t{depth} * width);
+  const int64_t size = int64_t{depth} * width;
+  AsReals<Element> widened;
+  const Real* matrix = widened.Read(RowOf<Element>(weights.data, chunk.group, size), size);
   cpu::Multiply(chunk.rows, {matrix, depth, width, weights.transposed}, out, bias != nullptr);
 }
 
@@ -56,38 +61,55 @@ std::vector<Real> ChunkBuffer(const Groups& groups, int64_t width) {
   return std::vector<Real>(std::min(kChunkRows, groups.max_rows) * width);
 }
 
-template <typename Real, typename Function>
+template <typename Element, typename Output>
+void ProjectRows(const Project& task) {
+  const int64_t width = task.weights.width;
+  AsReals<Output> products;
+  ForEachChunk<Element>(task.groups, task.input, [&](const auto& chunk) {
+    Output* out = RowOf<Output>(task.output, chunk.first_row, width);
+    ProjectChunk<Element>(chunk, task.weights, task.bias,
+                          products.RoomFor(out, chunk.rows.rows * width));
+    products.Store(out);
+  });
+}
+
+template <typename Element, typename Function, typename Real = RealOf<Element>>
 void Activate(const ProjectAndActivate& task, Function function) {
-  const int32_t width = task.weights.width, n = width / task.activation.Parts();
+  const int64_t width = task.weights.width, n = width / task.activation.Parts();
   auto buffer = ChunkBuffer<Real>(task.groups, task.pre_activation ? 0 : width);
-  ForEachChunk<Real>(task.groups, task.input, [&](const Chunk<Real>& chunk) {
-    Real* pre = task.pre_activation ? RowOf<Real>(task.pre_activation, chunk.first_row, width)
-                                    : buffer.data();
-    Real* out = RowOf<Real>(task.activated, chunk.first_row, n);
-    ProjectChunk(chunk, task.weights, task.bias, pre);
+  AsReals<Element> products, results;
+  ForEachChunk<Element>(task.groups, task.input, [&](const Chunk<Real>& chunk) {
+    Element* kept =
+        task.pre_activation ? RowOf<Element>(task.pre_activation, chunk.first_row, width) : nullptr;
+    Element* activated = RowOf<Element>(task.activated, chunk.first_row, n);
+    Real* pre = kept ? products.RoomFor(kept, chunk.rows.rows * width) : buffer.data();
+    Real* out = results.RoomFor(activated, chunk.rows.rows * n);
+    ProjectChunk<Element>(chunk, task.weights, task.bias, pre);
     for (int32_t i = 0; i < chunk.rows.rows; ++i, pre += width, out += n) {
       for (int32_t j = 0; j < n; ++j) out[j] = function(pre[j]).value;
       if (!task.activation.gated) continue;
       for (int32_t j = 0; j < n; ++j) out[j] *= function.Up(pre[n + j]).value;
     }
+    if (kept) products.Store(kept);
+    results.Store(activated);
   });
 }
 
-template <typename Real, typename Function>
+template <typename Element, typename Function, typename Real>
 void BackpropRow(const BackpropActivation& task, Function function, int32_t row,
                  const Real* grads) {
   const int32_t n = task.weights.width, width = n * task.activation.Parts();
   const Real score = static_cast<const Real*>(task.row_scores)[row];
-  const Real* pre = RowOf<Real>(task.pre_activation, row, width);
-  Real* pre_grads = RowOf<Real>(task.pre_activation_grads, row, width);
-  Real* scored = RowOf<Real>(task.scored_activated, row, n);
+  const Element* pre = RowOf<Element>(task.pre_activation, row, width);
+  Element* pre_grads = RowOf<Element>(task.pre_activation_grads, row, width);
+  Element* scored = RowOf<Element>(task.scored_activated, row, n);
   Real* parts = RowOf<Real>(task.score_grad_parts, row, CeilDiv(n, kScorePartWidth));
   for (int32_t first = 0; first < n; first += kScorePartWidth) {
     Real part = 0;
     for (int32_t j = first; j < std::min(n, first + kScorePartWidth); ++j) {
-      const auto [value, slope] = function(pre[j]);
+      const auto [value, slope] = function(Real{pre[j]});
       const auto [up, up_slope] =
-          task.activation.gated ? function.Up(pre[n + j]) : ValueAndSlope<Real>{1, 1};
+          task.activation.gated ? function.Up(Real{pre[n + j]}) : ValueAndSlope<Real>{1, 1};
       part += grads[j] * value * up;
       scored[j] = score * value * up;
       pre_grads[j] = score * grads[j] * up * slope;
@@ -97,65 +119,73 @@ void BackpropRow(const BackpropActivation& task, Function function, int32_t row,
   }
 }
 
-template <typename Real, typename Function>
+template <typename Element, typename Function, typename Real = RealOf<Element>>
 void Backprop(const BackpropActivation& task, Function function) {
   const int64_t n = task.weights.width;
   auto grads = ChunkBuffer<Real>(task.groups, n);
-  ForEachChunk<Real>(task.groups, task.output_grads, [&](const Chunk<Real>& chunk) {
-    ProjectChunk(chunk, task.weights, nullptr, grads.data());
+  ForEachChunk<Element>(task.groups, task.output_grads, [&](const Chunk<Real>& chunk) {
+    ProjectChunk<Element>(chunk, task.weights, nullptr, grads.data());
     for (int32_t i = 0; i < chunk.rows.rows; ++i) {
-      BackpropRow(task, function, chunk.first_row + i, &grads[i * n]);
+      BackpropRow<Element>(task, function, chunk.first_row + i, &grads[i * n]);
     }
   });
 }
 
-template <typename Real>
+template <typename Element, typename Output, typename Real = RealOf<Element>>
 void SumOuterProducts(const WeightGradient& task) {
-  const int64_t size = int64_t{task.tokens.width} * task.rows.width;
+  const int64_t width = task.rows.width, size = task.tokens.width * width;
   for (int32_t group = 0; group < task.groups.count && !task.adds; ++group) {
     const bool empty = task.groups.Begin(group) == task.groups.End(group);
-    if (empty) std::fill_n(RowOf<Real>(task.output, group, size), size, Real{0});
+    if (empty) std::fill_n(RowOf<Output>(task.output, group, size), size, Output{0});
   }
-  ForEachChunk<Real>(task.groups, task.tokens, [&](const Chunk<Real>& chunk) {
+  AsReals<Element> rows;
+  AsReals<Output> sums;
+  ForEachChunk<Element>(task.groups, task.tokens, [&](const Chunk<Real>& chunk) {
+    const int32_t count = chunk.rows.rows;
     Matrix<Real> left = chunk.rows;
-    Matrix<Real> right{RowOf<Real>(task.rows, chunk.first_row), left.rows, task.rows.width};
+    Matrix<Real> right{rows.Read(RowOf<Element>(task.rows, chunk.first_row), count * width), count,
+                       task.rows.width};
     if (task.transposed) std::swap(left, right);
-    cpu::Multiply(left.Transposed(), right, RowOf<Real>(task.output, chunk.group, size),
+    Output* out = RowOf<Output>(task.output, chunk.group, size);
+    cpu::Multiply(left.Transposed(), right, sums.RoomFor(out, size),
                   /*accumulate=*/task.adds || chunk.first_row > task.groups.Begin(chunk.group));
+    if (chunk.first_row + count == task.groups.End(chunk.group)) sums.Store(out);
   });
 }
 
 }  // namespace
 
 void Run(const Project& task, Cpu) {
-  cpu::WithReal(task.dtype, [&](auto real) {
-    using Real = decltype(real);
-    ForEachChunk<Real>(task.groups, task.input, [&](const Chunk<Real>& chunk) {
-      Real* out = RowOf<Real>(task.output, chunk.first_row, task.weights.width);
-      ProjectChunk(chunk, task.weights, task.bias, out);
-    });
+  cpu::WithElement(task.dtype, [&](auto element) {
+    using Element = decltype(element);
+    task.wide_output ? ProjectRows<Element, RealOf<Element>>(task)
+                     : ProjectRows<Element, Element>(task);
   });
 }
 
 void Run(const ProjectAndActivate& task, Cpu) {
-  cpu::WithReal(task.dtype, [&](auto real) {
-    using Real = decltype(real);
-    WithNonlinearity<Real>(task.activation.nonlinearity,
-                           [&](auto function) { Activate<Real>(task, function); });
+  cpu::WithElement(task.dtype, [&](auto element) {
+    using Element = decltype(element);
+    WithNonlinearity<RealOf<Element>>(task.activation.nonlinearity,
+                                      [&](auto function) { Activate<Element>(task, function); });
   });
 }
 
 void Run(const BackpropActivation& task, Cpu) {
-  cpu::WithReal(task.dtype, [&](auto real) {
-    using Real = decltype(real);
-    WithNonlinearity<Real>(task.activation.nonlinearity,
-                           [&](auto function) { Backprop<Real>(task, function); });
+  cpu::WithElement(task.dtype, [&](auto element) {
+    using Element = decltype(element);
+    WithNonlinearity<RealOf<Element>>(task.activation.nonlinearity,
+                                      [&](auto function) { Backprop<Element>(task, function); });
   });
 }
 
 void Run(const WeightGradient& task, Cpu) {
   if (task.row_sums) Run(task.RowSumsAlone(), Cpu{});
-  cpu::WithReal(task.dtype, [&](auto real) { SumOuterProducts<decltype(real)>(task); });
+  cpu::WithElement(task.dtype, [&](auto element) {
+    using Element = decltype(element);
+    task.adds ? SumOuterProducts<Element, RealOf<Element>>(task)
+              : SumOuterProducts<Element, Element>(task);
+  });
 }
 
 }  // namespace paddle_moe

@@ -9,8 +9,9 @@ void Run(const FillUniform& task, Cpu) {
 }
 
 void Run(const Jitter& task, Cpu) {
-  cpu::WithReal(task.dtype, [&](auto real) {
-    for (int64_t i = 0; i < task.size; ++i) task.Apply<decltype(real), decltype(real)>(i);
+  cpu::WithElement(task.dtype, [&](auto element) {
+    using Element = decltype(element);
+    for (int64_t i = 0; i < task.size; ++i) task.Apply<Element, cpu::RealOf<Element>>(i);
   });
 }
 

@@ -8,67 +8,75 @@
 namespace paddle_moe {
 namespace {
 
+using cpu::AsReals;
+using cpu::RealOf;
 using cpu::RowOf;
 
-template <typename Real>
-void AddScored(const Real* row, int32_t width, const void* scores, int64_t at, Real* sum) {
+template <typename Element, typename Real>
+void AddScored(const Element* row, int32_t width, const void* scores, int64_t at, Real* sum) {
   const Real score = scores ? static_cast<const Real*>(scores)[at] : 1;
   for (int32_t j = 0; j < width; ++j) sum[j] += score * row[j];
 }
 
-template <typename Real>
+template <typename Element, typename Real = RealOf<Element>>
 void SumSlots(const Combine& task) {
+  AsReals<Element> sums;
   for (int64_t token = 0; token < task.num_tokens; ++token) {
-    Real* sum = RowOf<Real>(task.output, token, task.width);
+    Element* output = RowOf<Element>(task.output, token, task.width);
+    Real* sum = sums.RoomFor(output, task.width);
     std::fill_n(sum, task.width, Real{0});
-    if (task.addend) std::copy_n(RowOf<Real>(task.addend, token, task.width), task.width, sum);
+    if (task.addend) std::copy_n(RowOf<Element>(task.addend, token, task.width), task.width, sum);
     for (int64_t slot = token * task.top_k; slot < (token + 1) * task.top_k; ++slot) {
       const int32_t row = task.slot_rows[slot];
       if (row < 0) continue;
-      AddScored(RowOf<Real>(task.rows, row, task.width), task.width, task.scores, slot, sum);
+      AddScored(RowOf<Element>(task.rows, row, task.width), task.width, task.scores, slot, sum);
     }
+    sums.Store(output);
   }
 }
 
-template <typename Real>
+template <typename Element, typename Real = RealOf<Element>>
 void SumGroups(const BiasGradient& task) {
+  AsReals<Element> sums;
   const int32_t width = task.rows.width;
   for (int32_t group = 0; group < task.groups.count; ++group) {
-    Real* sum = RowOf<Real>(task.output, group, width);
+    Element* output = RowOf<Element>(task.output, group, width);
+    Real* sum = sums.RoomFor(output, width);
     std::fill_n(sum, width, Real{0});
     for (int32_t row = task.groups.Begin(group); row < task.groups.End(group); ++row) {
-      AddScored(RowOf<Real>(task.rows, row), width, task.row_scores, row, sum);
+      AddScored(RowOf<Element>(task.rows, row), width, task.row_scores, row, sum);
     }
+    sums.Store(output);
   }
 }
 
-template <typename Real>
+template <typename Element, typename Real = RealOf<Element>>
 Real SumParts(const ScoreGradient& task, int32_t slot) {
   if (task.slot_rows[slot] < 0) return 0;
   const Real* parts = RowOf<Real>(task.parts, task.slot_rows[slot], task.num_parts);
   const Real sum = std::accumulate(parts, parts + task.num_parts, Real{0});
   if (!task.bias) return sum;
   const int32_t width = task.output_grads.width;
-  const Real* bias = RowOf<Real>(task.bias, task.slots.Expert(slot), width);
-  const Real* grads = RowOf<Real>(task.output_grads, slot / task.top_k);
+  const Element* bias = RowOf<Element>(task.bias, task.slots.Expert(slot), width);
+  const Element* grads = RowOf<Element>(task.output_grads, slot / task.top_k);
   return std::inner_product(bias, bias + width, grads, sum);
 }
 
 }  // namespace
 
 void Run(const Combine& task, Cpu) {
-  cpu::WithReal(task.dtype, [&](auto real) { SumSlots<decltype(real)>(task); });
+  cpu::WithElement(task.dtype, [&](auto element) { SumSlots<decltype(element)>(task); });
 }
 
 void Run(const BiasGradient& task, Cpu) {
-  cpu::WithReal(task.dtype, [&](auto real) { SumGroups<decltype(real)>(task); });
+  cpu::WithElement(task.dtype, [&](auto element) { SumGroups<decltype(element)>(task); });
 }
 
 void Run(const ScoreGradient& task, Cpu) {
-  cpu::WithReal(task.dtype, [&](auto real) {
-    using Real = decltype(real);
+  cpu::WithElement(task.dtype, [&](auto element) {
+    using Element = decltype(element);
     for (int32_t slot = 0; slot < task.slots.size; ++slot) {
-      static_cast<Real*>(task.score_grads)[slot] = SumParts<Real>(task, slot);
+      static_cast<RealOf<Element>*>(task.score_grads)[slot] = SumParts<Element>(task, slot);
     }
   });
 }
