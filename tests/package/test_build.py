@@ -287,6 +287,9 @@ def test_a_wheel_built_ahead_ships_its_sources_and_needs_no_compiler(tmp_path):
         wheel.extractall(site)
     shipped = site / "paddle_moe/custom_ops"
     assert all((shipped / path.relative_to(SOURCES)).exists() for path in SOURCES.rglob("*"))
+    # An editable install would supply a missing module, so the import below cannot show this.
+    modules = [path.relative_to(ROOT) for path in (ROOT / "paddle_moe").rglob("*.py")]
+    assert [module for module in modules if not (site / module).exists()] == []
 
     script = "import paddle_moe.ops.library as library; print(library.native.__file__)"
     bare = {"PYTHONPATH": str(site), "CXX": "false", "PADDLE_MOE_CACHE": str(tmp_path / "empty")}
