@@ -3,6 +3,7 @@
 from .build import requirements  # isort: skip  # noqa: F401
 from . import moved, ops, paddleformers, parallel  # noqa: F401
 from .experts import ExpertList, Experts, SharedExpertOptions
+from .experts.lora import add_lora, merge_lora
 from .layer import MoE
 from .ops.router import Routing
 from .pretrained import export_pretrained
@@ -23,7 +24,9 @@ __all__ = [
     "RoutingMonitor",
     "RoutingStats",
     "SharedExpertOptions",
+    "add_lora",
     "export_pretrained",
+    "merge_lora",
     "ops",
     "paddleformers",
     "parallel",

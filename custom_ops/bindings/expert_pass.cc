@@ -38,12 +38,15 @@ Tensor ExpertPass::Forward(const Shape& shape) const {
   const auto [room, rows, activated] =
       device_.EmptyPair(RowsBytes(weights_.d_model), RowsBytes(weights_.d_hidden));
   ProjectUp(kept_.pre_activation, activated);
-  device_.Launch(Project{.dtype = dtype_,
-                         .groups = groups(),
-                         .input = {activated, weights_.d_hidden},
-                         .weights = {weights_.down.weight, weights_.d_model},
-                         .bias = weights_.down.bias,
-                         .output = rows});
+  LoraPass lora = Lora(weights_.down);
+  device_.Launch(
+      Project{.dtype = dtype_,
+              .groups = groups(),
+              .input = {activated, weights_.d_hidden},
+              .weights = {weights_.down.weight, weights_.d_model},
+              .low_rank = lora.ForwardTerm({activated, weights_.d_hidden}, weights_.d_model),
+              .bias = weights_.down.bias,
+              .output = rows});
   const Tensor y = device_.Empty(shape, weights_.dtype);
   SumOverSlots(rows, batch_.scores, nullptr, Data(y));
   return y;
@@ -64,14 +67,17 @@ void ExpertPass::Backward(const void* y_grad, const ExpertGrads& grads,
 }
 
 void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
-  device_.Launch(ProjectAndActivate{.dtype = dtype_,
-                                    .groups = groups(),
-                                    .input = ByToken(batch_.x),
-                                    .weights = {weights_.up.weight, weights_.d_up()},
-                                    .bias = weights_.up.bias,
-                                    .activation = weights_.activation,
-                                    .pre_activation = pre_activation,
-                                    .activated = activated});
+  LoraPass lora = Lora(weights_.up);
+  device_.Launch(ProjectAndActivate{
+      .dtype = dtype_,
+      .groups = groups(),
+      .input = ByToken(batch_.x),
+      .weights = {weights_.up.weight, weights_.d_up()},
+      .low_rank = lora.ForwardTerm(ByToken(batch_.x), weights_.d_up(), kept_.narrowed_x),
+      .bias = weights_.up.bias,
+      .activation = weights_.activation,
+      .pre_activation = pre_activation,
+      .activated = activated});
 }
 
 Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
@@ -81,11 +87,13 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
   const auto [room, scored_activated, score_grad_parts] =
       device_.EmptyPair(RowsBytes(weights_.d_hidden),
                         phi::SizeOf(Widened(weights_.dtype)) * batch_.num_rows * num_parts);
+  LoraPass lora = Lora(weights_.down);
   device_.Launch(
       BackpropActivation{.dtype = dtype_,
                          .groups = groups(),
                          .output_grads = y_grads,
                          .weights = {weights_.down.weight, weights_.d_hidden, /*transposed=*/true},
+                         .low_rank = lora.BackwardTerm(y_grads, weights_.d_hidden),
                          .activation = weights_.activation,
                          .pre_activation = pre_activation,
                          .row_scores = row_scores(),
@@ -115,6 +123,7 @@ Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
                                   .transposed = true,
                                   .adds = grads.down.adds_to_weight});
   }
+  lora.Gradients({scored_activated, weights_.d_hidden}, y_grads, grads.down);
   return pre_activation_grads;
 }
 
@@ -131,12 +140,15 @@ void ExpertPass::BackpropUp(Rows pre_activation_grads, const void* x_grad_so_far
   } else if (grads.up.bias) {
     device_.Launch(BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, grads.up.bias});
   }
+  LoraPass lora = Lora(weights_.up);
+  lora.Gradients(ByToken(batch_.x), pre_activation_grads, grads.up, kept_.narrowed_x);
   if (grads.x) {
     const Tensor rows = NewRows(weights_.d_model);
     device_.Launch(Project{.dtype = dtype_,
                            .groups = groups(),
                            .input = pre_activation_grads,
                            .weights = {weights_.up.weight, weights_.d_model, /*transposed=*/true},
+                           .low_rank = lora.BackwardTerm(pre_activation_grads, weights_.d_model),
                            .output = Data(rows)});
     SumOverSlots(Data(rows), nullptr, x_grad_so_far, grads.x);
   }

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "bindings/lora_pass.h"
 #include "bindings/weights.h"
 
 namespace paddle_moe {
@@ -18,8 +19,9 @@ struct Batch {
 
 // What the forward pass keeps for the backward one.
 struct Kept {
-  void* pre_activation;  // [rows, parts * N]. If null, the backward pass works it out again.
-  int32_t* layout;       // The results of SortSlots, in `LayoutWords`.
+  void* pre_activation;        // [rows, parts * N]. If null, the backward pass works it out again.
+  int32_t* layout;             // The results of SortSlots, in `LayoutWords`.
+  void* narrowed_x = nullptr;  // [rows, rank]: x @ lora_a. Null likewise, and without an adapter.
 };
 
 int64_t LayoutWords(const ExpertWeights& weights, int32_t num_slots, int32_t num_rows);
@@ -72,6 +74,9 @@ class ExpertPass {
   }
   Slots slots() const { return {batch_.ids, batch_.num_slots, weights_.num_experts}; }
   Groups groups() const { return {offsets(), weights_.num_experts, batch_.num_rows}; }
+  LoraPass Lora(const ProductOperands& operands) const {
+    return {device_, weights_.dtype, groups(), operands};
+  }
   Rows ByToken(const void* tokens) const { return {tokens, weights_.d_model, row_tokens()}; }
 
   const Device& device_;

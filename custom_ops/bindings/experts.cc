@@ -1,6 +1,6 @@
 // The experts operator of static programs: y = the sum of score * expert(x) over each token's
-// choices. There is one with biases and one without, because a static program allows neither
-// optional nor listed gradients.
+// choices. There is one without biases, one with, and one with LoRA too, because a static program
+// allows neither optional nor listed gradients.
 #include "bindings/experts.h"
 
 namespace paddle_moe {
@@ -63,12 +63,16 @@ GradientOperator GradientFor(const Names& differentiated) {
 
 const Names kPlain{"X", "Scores", kUp.weight, kDown.weight};
 const Names kBiased = Joined(kPlain, {kUp.bias, kDown.bias});
+const Names kAdapted = Joined(kBiased, {kUp.lora_a, kUp.lora_b, kDown.lora_a, kDown.lora_b});
 const Operator kExperts = WithInputs("experts", kPlain);
 const Operator kBiasedExperts = WithInputs("biased_experts", kBiased);
+const Operator kAdaptedExperts = WithInputs("lora_experts", kAdapted);
 const GradientOperator kGradient = GradientFor(kPlain);
 const GradientOperator kBiasedGradient = GradientFor(kBiased);
-const bool kRegistered =
-    Register<kExperts, &kGradient>() && Register<kBiasedExperts, &kBiasedGradient>();
+const GradientOperator kAdaptedGradient = GradientFor(kAdapted);
+const bool kRegistered = Register<kExperts, &kGradient>() &&
+                         Register<kBiasedExperts, &kBiasedGradient>() &&
+                         Register<kAdaptedExperts, &kAdaptedGradient>();
 
 }  // namespace
 

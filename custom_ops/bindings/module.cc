@@ -94,8 +94,10 @@ PYBIND11_MODULE(_native, module) {
   module.def("bytes_sent", [] { return Transport::bytes_sent.load(); });
   module.def("load_blas", cpu::LoadBlas);
 #ifdef PADDLE_MOE_WITH_CUDA
-  module.def("uses_wgmma", [](int device, bool is_16_bit, int32_t d_model, int32_t d_hidden) {
-    return UsesWgmma(device, is_16_bit ? DType::kBfloat16 : DType::kFloat32, {d_model, d_hidden});
-  });
+  module.def("uses_wgmma",
+             [](int device, bool is_16_bit, int32_t d_model, int32_t d_hidden, int32_t rank) {
+               return UsesWgmma(device, is_16_bit ? DType::kBfloat16 : DType::kFloat32,
+                                {d_model, d_hidden, rank});
+             });
 #endif
 }

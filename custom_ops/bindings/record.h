@@ -18,6 +18,7 @@ class Record {
     const int64_t narrow = phi::SizeOf(weights.dtype), wide = phi::SizeOf(Widened(weights.dtype));
     const int64_t pre_activation_bytes = keep_pre_activation * rows * weights.d_up() * narrow;
     Reserve(kPreActivation, pre_activation_bytes);
+    Reserve(kNarrowedX, keep_pre_activation * rows * weights.up.rank * narrow);
     Reserve(kLayout, LayoutWords(weights, slots, rows) * sizeof(int32_t));
     if (!gating) return;
     Reserve(kIds, slots * sizeof(int64_t));
@@ -32,7 +33,7 @@ class Record {
   int64_t bytes() const { return bytes_; }
 
   Kept KeptIn(void* memory) const {
-    return {Find(kPreActivation, memory), Find<int32_t>(kLayout, memory)};
+    return {Find(kPreActivation, memory), Find<int32_t>(kLayout, memory), Find(kNarrowedX, memory)};
   }
 
   Decision DecisionIn(void* memory) const {
@@ -48,7 +49,17 @@ class Record {
   }
 
  private:
-  enum Part { kPreActivation, kLayout, kIds, kScores, kLogits, kCounts, kLoss, kNumParts };
+  enum Part {
+    kPreActivation,
+    kNarrowedX,
+    kLayout,
+    kIds,
+    kScores,
+    kLogits,
+    kCounts,
+    kLoss,
+    kNumParts
+  };
   static constexpr int64_t kAbsent = -1;
 
   void Reserve(Part part, int64_t bytes) {

@@ -5,6 +5,8 @@
 namespace paddle_moe {
 namespace {
 
+constexpr const char *kLoraALabel = "LoRA's first factor", *kLoraBLabel = "LoRA's second factor";
+
 Activation ActivationOf(const Call& call) {
   static const std::map<std::string, Activation> kActivations{
       {"swiglu", {Nonlinearity::kSilu, true}},
@@ -28,6 +30,14 @@ void CheckOperandShapes(const Call& call, const ProductNames& names, int64_t num
   if (call.Has(names.bias)) {
     RequireShape(names.bias_label, call.shape(names.bias), {num_experts, d_out});
   }
+  if (call.Has(names.lora_a)) {
+    RequireRank(kLoraALabel, call.shape(names.lora_a), 3);
+    const int64_t rank = call.shape(names.lora_a)[2];
+    RequireSize("LoRA's rank", rank, kMaxWidth);
+    RequireSize("num_experts * LoRA's rank", NumElements({num_experts, rank}), INT32_MAX);
+    RequireShape(kLoraALabel, call.shape(names.lora_a), {num_experts, d_in, rank});
+    RequireShape(kLoraBLabel, call.shape(names.lora_b), {num_experts, rank, d_out});
+  }
 }
 
 }  // namespace
@@ -37,15 +47,26 @@ void CheckOperandTypes(const Call& call, const ProductNames& names) {
   RequireReals("x", x);
   RequireDtypeOfX(names.weight_label, call.dtype(names.weight), x);
   if (call.Has(names.bias)) RequireDtypeOfX(names.bias_label, call.dtype(names.bias), x);
+  if (call.Has(names.lora_a)) {
+    RequireDtypeOfX(kLoraALabel, call.dtype(names.lora_a), x);
+    RequireDtypeOfX(kLoraBLabel, call.dtype(names.lora_b), x);
+  }
 }
 
 ProductOperands ReadOperands(const Device& device, const Call& call, const ProductNames& names) {
-  return {device.Read(names.weight_label, call.tensor(names.weight)),
-          device.Read(names.bias_label, call.optional(names.bias))};
+  ProductOperands operands{device.Read(names.weight_label, call.tensor(names.weight)),
+                           device.Read(names.bias_label, call.optional(names.bias))};
+  if (const Tensor* lora_a = call.optional(names.lora_a)) {
+    operands.lora_a = device.Read(kLoraALabel, *lora_a);
+    operands.lora_b = device.Read(kLoraBLabel, call.tensor(names.lora_b));
+    operands.rank = lora_a->dims()[2];
+  }
+  return operands;
 }
 
 ProductGrads GradsOf(const Gradients& gradients, const ProductNames& names) {
-  return {gradients.Of(names.weight), gradients.Of(names.bias)};
+  return {gradients.Of(names.weight), gradients.Of(names.bias), gradients.Of(names.lora_a),
+          gradients.Of(names.lora_b)};
 }
 
 void CheckExpertShapes(const Call& call) {

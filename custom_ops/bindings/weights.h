@@ -10,20 +10,28 @@ namespace paddle_moe {
 struct ProductNames {
   const char *weight, *bias;
   const char *weight_label, *bias_label;
+  const char *lora_a = "", *lora_b = "";  // The router has no adapter.
 };
-constexpr ProductNames kUp{"Up", "UpBias", "up_weight", "up_bias"};
-constexpr ProductNames kDown{"Down", "DownBias", "down_weight", "down_bias"};
+constexpr ProductNames kUp{"Up", "UpBias", "up_weight", "up_bias", "UpLoraA", "UpLoraB"};
+constexpr ProductNames kDown{"Down",      "DownBias",  "down_weight",
+                             "down_bias", "DownLoraA", "DownLoraB"};
 constexpr ProductNames kRouter{"Weight", "Bias", "the router's weight", "the router's bias"};
 
+// output = input @ (weight + lora_a @ lora_b) + bias
 struct ProductOperands {
-  const void* weight;  // [E, in, out]; the router's is [in, out].
-  const void* bias;    // [E, out], or null
+  const void* weight;            // [E, in, out]; the router's is [in, out].
+  const void* bias;              // [E, out], or null
+  const void* lora_a = nullptr;  // [E, in, rank]
+  const void* lora_b = nullptr;  // [E, rank, out]
+  int32_t rank = 0;              // 0 without an adapter.
 };
 
 // Null for each that is not wanted.
 struct ProductGrads {
   void* weight;
   void* bias;
+  void* lora_a = nullptr;
+  void* lora_b = nullptr;
   bool adds_to_weight = false;  // Its gradient is then wide.
 };
 

@@ -16,12 +16,22 @@ struct Weights {
   bool transposed = false;
 };
 
+// Adds rows @ weights to a product, as further steps of its reduction. This is how LoRA's update
+// joins the frozen weights' product without passing through memory.
+struct LowRankTerm {
+  Rows rows = {nullptr, 0};  // [rows, rank]; takes no index. Rank 0 adds nothing.
+  Weights weights = {};      // As wide as the product's own, and transposed if those are.
+
+  MOE_HOST_DEVICE int32_t rank() const { return rows.width; }
+};
+
 // output = input @ weights + bias. At most one of: a bias, transposed weights, a wide output.
 struct Project {
   DType dtype;
   Groups groups;
-  Rows input;  // Takes no index.
+  Rows input;
   Weights weights;
+  LowRankTerm low_rank = {};   // Not with a wide output.
   const void* bias = nullptr;  // [groups, width]
   void* output;                // [rows, width]
   bool wide_output = false;    // float32 from 16-bit operands.
@@ -33,6 +43,7 @@ struct ProjectAndActivate {
   Groups groups;
   Rows input;
   Weights weights;
+  LowRankTerm low_rank;
   const void* bias;  // [groups, parts * N]; optional
   Activation activation;
   void* pre_activation;  // [rows, parts * N]; optional
@@ -49,6 +60,7 @@ struct BackpropActivation {
   Groups groups;
   Rows output_grads;
   Weights weights;  // Transposed.
+  LowRankTerm low_rank;
   Activation activation;
   const void* pre_activation;  // [rows, parts * N]
   const void* row_scores;      // [rows], wide

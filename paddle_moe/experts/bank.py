@@ -94,6 +94,11 @@ class ExpertBank(WithRankLocalState, PlannedLayer):
         self._awaits_plan = False
         self._keep_apart()
 
+    def _await_plan(self) -> None:
+        """For when the parameters have changed, so that no earlier plan covers them."""
+        self._awaits_plan = self.placement.is_spread
+        self._keep_apart()
+
 
 @same_in_every_mode
 def _refuse_fleet() -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
+
 import paddle
 from paddle import Tensor
 
 from .._paddle.fleet import Group
-from .._paddle.layers import parameter
+from .._paddle.layers import parameter, sublayer
 from ..checks import require_choice, require_count, require_flag, require_tensors
 from ..dispatch.dispatcher import Batch
 from ..ops.experts import ExpertArguments, gemm_path, run_experts
 from ..ops.library import GEMM_CHOICES, native
 from ..ops.weights import Weights
+from .adapter import LoraAdapter
 from .bank import ExpertBank, place_experts
 from .initializer import ExpertUniform
 
@@ -38,6 +41,8 @@ class Experts(ExpertBank):
         down_weight: `[local experts, d_hidden, d_model]`.
         up_bias: `[local experts, width of up_weight]`, or None.
         down_bias: `[local experts, d_model]`, or None.
+        up_lora: What `add_lora` has added to the first product, or None.
+        down_lora: Likewise for the second.
     """
 
     def __init__(
@@ -69,6 +74,9 @@ class Experts(ExpertBank):
         self.down_weight = self._new_weight(d_hidden, d_model)
         self.up_bias = self._new_bias(d_up) if bias else None
         self.down_bias = self._new_bias(d_model) if bias else None
+        self.up_lora: LoraAdapter | None = None
+        self.down_lora: LoraAdapter | None = None
+        self._is_in_a_program = False
         self._keep_apart()
 
     def compute(self, batch: Batch) -> Tensor:
@@ -79,16 +87,39 @@ class Experts(ExpertBank):
         """Return what the operators need of these experts."""
         up = Weights(parameter(self, "up_weight"), parameter(self, "up_bias"))
         down = Weights(parameter(self, "down_weight"), parameter(self, "down_bias"))
+        if sublayer(self, "up_lora") is not None:
+            up, down = (
+                sublayer(self, "up_lora").added_to(up),
+                sublayer(self, "down_lora").added_to(down),
+            )
+        if not paddle.in_dynamic_mode():
+            self._is_in_a_program = True
         return ExpertArguments(up, down, self.activation, self.training, self._gemm)
 
     def weights(self) -> tuple[Tensor | None, ...]:
         """Return the parameters."""
-        return self.up_weight, self.down_weight, self.up_bias, self.down_bias
+        own = self.up_weight, self.down_weight, self.up_bias, self.down_bias
+        if self.up_lora is None or self.down_lora is None:
+            return own
+        return *own, self.up_lora.a, self.up_lora.b, self.down_lora.a, self.down_lora.b
+
+    def set_adapters(self, up: LoraAdapter | None, down: LoraAdapter | None) -> None:
+        """Called by `add_lora` and `merge_lora`."""
+        if self._is_in_a_program:
+            warnings.warn(
+                "these experts are part of a full_graph trace, which does not see adapters come "
+                "or go: trace the model again",
+                stacklevel=3,
+            )
+        del self.up_lora, self.down_lora
+        self.up_lora, self.down_lora = up, down
+        self._await_plan()
 
     def gemm_path(self, x: Tensor) -> str:
         """Name the kernels that a dygraph call on `x` gets: "wgmma", "portable" or "blas"."""
         require_tensors(x=x)
-        return gemm_path(x, self.d_hidden, self._gemm)
+        rank = 0 if self.up_lora is None else self.up_lora.a.shape[-1]
+        return gemm_path(x, self.d_hidden, rank, self._gemm)
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""

@@ -18,7 +18,7 @@ from .router import RouterArguments, forward_inputs, kept_inputs, route
 from .weights import DOWN, ROUTER, UP, Weights
 
 _LAYER = Operator("layer")
-_PLAIN, _BIASED = Operator("experts"), Operator("biased_experts")
+_PLAIN, _BIASED, _LORA = map(Operator, ("experts", "biased_experts", "lora_experts"))
 
 
 class ExpertArguments(NamedTuple):
@@ -51,6 +51,8 @@ def run_experts(
         return _run_in_dygraph(operands, constants, experts, {"settings": []})
 
     operator = _PLAIN if experts.up.bias is None else _BIASED
+    if experts.up.lora_a is not None:
+        operator, operands = _LORA, _zero_biases(operands) | operands
     return operator(
         **operands,
         Ids=ids,
@@ -83,13 +85,22 @@ def run_layer(
     return _run_in_dygraph(autocast(operands), kept_inputs(x, router), experts, arguments)
 
 
-def gemm_path(x: Tensor, d_hidden: int, gemm: str) -> str:
+def gemm_path(x: Tensor, d_hidden: int, lora_rank: int, gemm: str) -> str:
     """Name the kernels that multiply `x` by the experts' weights."""
     if not x.place.is_gpu_place():
         return "blas"
     is_16_bit = compute_dtype(x) in ("float16", "bfloat16")
-    wgmma = native.uses_wgmma(x.place.gpu_device_id(), is_16_bit, x.shape[-1], d_hidden)
+    wgmma = native.uses_wgmma(x.place.gpu_device_id(), is_16_bit, x.shape[-1], d_hidden, lora_rank)
     return "wgmma" if wgmma and gemm != "portable" else "portable"
+
+
+def _zero_biases(operands: dict[str, Tensor]) -> dict[str, Tensor]:
+    """LoRA's operator always takes biases, since each further operator slows every call."""
+    return {
+        bias: paddle.zeros([operands[data].shape[0], operands[data].shape[2]], operands[data].dtype)
+        for data, bias, *_ in (UP, DOWN)
+        if bias not in operands
+    }
 
 
 def _run_in_dygraph(

@@ -9,6 +9,7 @@ from paddle import nn
 from .._paddle import arrays
 from .._paddle.layers import state_of
 from .._paddle.tensors import has_values
+from ..experts.adapter import LoraAdapter
 from ..experts.fused import Experts
 from ..routing.options import RouterOptions, renormalizes
 from ..routing.router import Router
@@ -34,6 +35,8 @@ class Replacement:
                 f"{self._label} must be an MoE with the built-in router and experts, got a "
                 f"{type(moe).__name__} with {type(router).__name__} and {type(experts).__name__}"
             )
+        if any(isinstance(part, LoraAdapter) for part in moe.sublayers()):
+            raise ValueError(f"{self._label} has LoRA adapters: call merge_lora first")
         self._block, self._state = Block(source, layer, range), state_of(moe)
         self.num_experts, self.experts = experts.num_experts, experts.placement.local_experts
         self._require_same_arithmetic(router, experts)

@@ -32,6 +32,8 @@ PLANS = {
     "sharding": Plan(sharding=2),
     "sharding, replicas": Plan(dp=2, sharding=2, ep=2, router=BIASED),
     "own experts": Plan(sharding=4, ep=2, own_experts=True),
+    "LoRA": Plan(sharding=2, mp=2, ep=2, lora=True, shared=True, main_grad=True),
+    "LoRA, split_param": Plan(sharding=4, ep=2, lora=True, switches="split_param"),
     "main_grad": Plan(dp=2, main_grad=True, micro_batches=2),
     "main_grad, sharding, pp": Plan(sharding=2, main_grad=True, **PIPELINE),
     "DP2-MP2-PP2": Plan(dp=2, mp=2, **PIPELINE),

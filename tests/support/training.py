@@ -12,7 +12,14 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.utils import mix_precision_utils, recompute
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
-from paddle_moe import MoE, RouterOptions, SharedExpertOptions, parallel, update_selection_bias
+from paddle_moe import (
+    MoE,
+    RouterOptions,
+    SharedExpertOptions,
+    add_lora,
+    parallel,
+    update_selection_bias,
+)
 from paddle_moe._paddle.fleet import hybrid_configs, hybrid_group
 from support import assert_close, to_float64
 from support.ranks import on_ranks
@@ -44,6 +51,7 @@ class Plan:
     router: tuple = ()  # Pairs of further options.
     shared: bool = False
     own_experts: bool = False
+    lora: bool = False
     optimizer: str = "Momentum"
     param_groups: bool = False
     main_grad: bool = False
@@ -88,6 +96,8 @@ class Block(nn.Layer):
                 experts=own_expert if plan.own_experts else None,
                 shared=SharedExpertOptions(8, gate=True) if plan.shared else None,
             )
+            if plan.lora:
+                add_lora(self.moe, 4)
 
     def forward(self, x):
         if not self.plan.recompute:
@@ -142,7 +152,7 @@ def parts_of(model, plan):
     for name, tensor in model.state_dict().items():
         layer = model
         for step in name.split(".")[:-1]:
-            layer = layer._sub_layers[step]
+            layer = layer if step.endswith("_lora") else layer._sub_layers[step]
         if plan.chunks > 1 and plan.pp > 1:
             first, place, name = name.split(".", 2)
             name = f"{int(first) + int(place)}.{name}"

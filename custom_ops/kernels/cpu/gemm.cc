@@ -45,15 +45,28 @@ void ForEachChunk(const Groups& groups, const Rows& rows, Body body) {
 }
 
 template <typename Element, typename Real>
-void ProjectChunk(const Chunk<Real>& chunk, const Weights& weights, const void* bias, Real* out) {
-  const int32_t depth = chunk.rows.columns, width = weights.width;
-  for (int64_t i = 0; bias && i < chunk.rows.rows; ++i) {
+void MultiplyByWeights(const Matrix<Real>& rows, const Weights& weights, int32_t group, Real* out,
+                       bool accumulate) {
+  const int64_t size = int64_t{rows.columns} * weights.width;
+  AsReals<Element> widened;
+  const Real* matrix = widened.Read(RowOf<Element>(weights.data, group, size), size);
+  cpu::Multiply(rows, {matrix, rows.columns, weights.width, weights.transposed}, out, accumulate);
+}
+
+template <typename Element, typename Task, typename Real>
+void ProjectChunk(const Chunk<Real>& chunk, const Task& task, const void* bias, Real* out) {
+  const int32_t count = chunk.rows.rows, width = task.weights.width;
+  for (int64_t i = 0; bias && i < count; ++i) {
     std::copy_n(RowOf<Element>(bias, chunk.group, width), width, out + i * width);
   }
-  const int64_t size = int64_t{depth} * width;
-  AsReals<Element> widened;
-  const Real* matrix = widened.Read(RowOf<Element>(weights.data, chunk.group, size), size);
-  cpu::Multiply(chunk.rows, {matrix, depth, width, weights.transposed}, out, bias != nullptr);
+  MultiplyByWeights<Element>(chunk.rows, task.weights, chunk.group, out, bias != nullptr);
+  if (const LowRankTerm& term = task.low_rank; term.rank() > 0) {
+    AsReals<Element> widened;
+    const Real* rows =
+        widened.Read(RowOf<Element>(term.rows, chunk.first_row), int64_t{count} * term.rank());
+    MultiplyByWeights<Element>(Matrix<Real>{rows, count, term.rank()}, term.weights, chunk.group,
+                               out, /*accumulate=*/true);
+  }
 }
 
 template <typename Real>
@@ -67,8 +80,7 @@ void ProjectRows(const Project& task) {
   AsReals<Output> products;
   ForEachChunk<Element>(task.groups, task.input, [&](const auto& chunk) {
     Output* out = RowOf<Output>(task.output, chunk.first_row, width);
-    ProjectChunk<Element>(chunk, task.weights, task.bias,
-                          products.RoomFor(out, chunk.rows.rows * width));
+    ProjectChunk<Element>(chunk, task, task.bias, products.RoomFor(out, chunk.rows.rows * width));
     products.Store(out);
   });
 }
@@ -84,7 +96,7 @@ void Activate(const ProjectAndActivate& task, Function function) {
     Element* activated = RowOf<Element>(task.activated, chunk.first_row, n);
     Real* pre = kept ? products.RoomFor(kept, chunk.rows.rows * width) : buffer.data();
     Real* out = results.RoomFor(activated, chunk.rows.rows * n);
-    ProjectChunk<Element>(chunk, task.weights, task.bias, pre);
+    ProjectChunk<Element>(chunk, task, task.bias, pre);
     for (int32_t i = 0; i < chunk.rows.rows; ++i, pre += width, out += n) {
       for (int32_t j = 0; j < n; ++j) out[j] = function(pre[j]).value;
       if (!task.activation.gated) continue;
@@ -124,7 +136,7 @@ void Backprop(const BackpropActivation& task, Function function) {
   const int64_t n = task.weights.width;
   auto grads = ChunkBuffer<Real>(task.groups, n);
   ForEachChunk<Element>(task.groups, task.output_grads, [&](const Chunk<Real>& chunk) {
-    ProjectChunk<Element>(chunk, task.weights, nullptr, grads.data());
+    ProjectChunk<Element>(chunk, task, nullptr, grads.data());
     for (int32_t i = 0; i < chunk.rows.rows; ++i) {
       BackpropRow<Element>(task, function, chunk.first_row + i, &grads[i * n]);
     }

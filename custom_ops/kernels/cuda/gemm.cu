@@ -58,17 +58,22 @@ int NumSplits(const WeightGradient& task) {
 
 void Run(const Project& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
-  Dispatch(task, {task.input.width, task.weights.width}, gpu);
+  if (task.input.index) {  // Only LoRA's narrow products do, which would not fill a Hopper tile.
+    return WithElement(task.dtype,
+                       [&](auto element) { PortableGemm<decltype(element)>::Run(task, gpu); });
+  }
+  Dispatch(task, {task.input.width, task.weights.width, task.low_rank.rank()}, gpu);
 }
 
 void Run(const ProjectAndActivate& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
-  Dispatch(task, {task.input.width, task.weights.width / task.activation.Parts()}, gpu);
+  const int32_t part_width = task.weights.width / task.activation.Parts();
+  Dispatch(task, {task.input.width, part_width, task.low_rank.rank()}, gpu);
 }
 
 void Run(const BackpropActivation& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
-  Dispatch(task, {task.output_grads.width, task.weights.width}, gpu);
+  Dispatch(task, {task.output_grads.width, task.weights.width, task.low_rank.rank()}, gpu);
 }
 
 void Run(const WeightGradient& task, const Gpu& gpu) {

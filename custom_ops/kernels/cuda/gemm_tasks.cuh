@@ -1,6 +1,6 @@
 // Each GEMM task as a product and an epilogue. A back end (portable, or Hopper) provides
-//   VarlenM<T, kGathers, kTransposed>(groups, input, weights, epilogue, gpu)   ragged rows
-//   VarlenK<T, kTransposed>(task, epilogue, gpu)                               ragged reduction
+//   VarlenM<T, kGathers, kTransposed>(product, epilogue, gpu)   ragged rows
+//   VarlenK<T, kTransposed>(task, epilogue, gpu)                ragged reduction
 // and gets every task from them. `kGathers` says that the input may have an index.
 #pragma once
 
@@ -9,6 +9,14 @@
 
 namespace paddle_moe::cuda {
 
+// What the tasks with ragged rows multiply.
+struct Product {
+  Groups groups;
+  Rows input;
+  Weights weights;
+  LowRankTerm low_rank;
+};
+
 // A weight gradient in float32, untransposed.
 struct WideWeightGradient : WeightGradient {};
 
@@ -16,8 +24,8 @@ template <typename Backend, typename T>
 struct GemmTasks {
   static void Run(const Project& task, const Gpu& gpu) {
     const auto run = [&](auto transposed, const auto& epilogue) {
-      Backend::template VarlenM<T, false, decltype(transposed)::value>(task.groups, task.input,
-                                                                       task.weights, epilogue, gpu);
+      Backend::template VarlenM<T, false, decltype(transposed)::value>(
+          {task.groups, task.input, task.weights, task.low_rank}, epilogue, gpu);
     };
     const int32_t width = task.weights.width;
     if (task.wide_output) {
@@ -33,8 +41,8 @@ struct GemmTasks {
 
   static void Run(const ProjectAndActivate& task, const Gpu& gpu) {
     const auto run = [&](const auto& epilogue) {
-      Backend::template VarlenM<T, true, false>(task.groups, task.input, task.weights, epilogue,
-                                                gpu);
+      Backend::template VarlenM<T, true, false>(
+          {task.groups, task.input, task.weights, task.low_rank}, epilogue, gpu);
     };
     task.activation.gated ? run(ActivateEpilogue<T, true>(task))
                           : run(ActivateEpilogue<T, false>(task));
@@ -42,8 +50,8 @@ struct GemmTasks {
 
   static void Run(const BackpropActivation& task, const Gpu& gpu) {
     const auto run = [&](const auto& epilogue) {
-      Backend::template VarlenM<T, true, true>(task.groups, task.output_grads, task.weights,
-                                               epilogue, gpu);
+      Backend::template VarlenM<T, true, true>(
+          {task.groups, task.output_grads, task.weights, task.low_rank}, epilogue, gpu);
     };
     task.activation.gated ? run(BackpropEpilogue<T, true>(task))
                           : run(BackpropEpilogue<T, false>(task));

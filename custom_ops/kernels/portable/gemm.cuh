@@ -121,11 +121,12 @@ __device__ __forceinline__ int FirstRowTile(const Groups& groups, int group) {
 
 template <typename T, bool kTransposed, typename Epilogue>
 __global__ void __launch_bounds__(kThreads, 2)
-    VarlenMGemm(Groups groups, Rows input, Weights weights, Epilogue epilogue) {
+    VarlenMGemm(Groups groups, Rows input, Weights weights, LowRankTerm low_rank,
+                Epilogue epilogue) {
   using Left = OperandTile<T, true>;
   using Right = OperandTile<T, kTransposed>;
   constexpr int kPartWidth = kTileSize / Epilogue::kParts;
-  const int width = weights.width / Epilogue::kParts, depth = input.width;
+  const int width = weights.width / Epilogue::kParts;
   const int column_tiles = CeilDiv(width, kPartWidth);
   const int row_tile = blockIdx.x / (kBand * column_tiles) * kBand + blockIdx.x % kBand;
   const int column = blockIdx.x / kBand % column_tiles * kPartWidth;
@@ -144,11 +145,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   int32_t left_rows[Left::kPasses], right_rows[Right::kPasses];
   FindRows<Left>(input.index, row, end, left_rows);
   if constexpr (kTransposed) FindRows<Right>(nullptr, column, width, right_rows);
-  const T* matrix = static_cast<const T*>(weights.data) + int64_t{group} * depth * weights.width;
+  // A low-rank term's steps follow the product's own, and the loads then turn to its operands.
+  const int own_depth = CeilDiv(input.width, kTileK<T>) * kTileK<T>;
   const auto load = [&](Left& left, Right& right, int first) {
-    const int at = first + Left::Column();
+    const bool is_own = first < own_depth;
+    if (first == own_depth) FindRows<Left>(nullptr, row, end, left_rows);
+    if (!is_own) first -= own_depth;
+    const int depth = is_own ? input.width : low_rank.rank(), at = first + Left::Column();
+    const T* rows = static_cast<const T*>(is_own ? input.data : low_rank.rows.data);
+    const T* matrix = static_cast<const T*>(is_own ? weights.data : low_rank.weights.data) +
+                      int64_t{group} * depth * weights.width;
     const bool aligned = depth % Left::kVector == 0;
-    left.Fill(static_cast<const T*>(input.data) + at, depth, left_rows, depth - at, aligned);
+    left.Fill(rows + at, depth, left_rows, depth - at, aligned);
     if constexpr (kTransposed) {
       right.Fill(matrix + at, depth, right_rows, depth - at, aligned);
     } else {
@@ -160,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   };
   const OutputTile tile{group, static_cast<int32_t>(row), static_cast<int32_t>(end - row), column,
                         width - column};
-  MultiplyTile<T, Left, Right>(depth, load, tile, epilogue);
+  MultiplyTile<T, Left, Right>(own_depth + low_rank.rank(), load, tile, epilogue);
 }
 
 template <typename T, typename Epilogue>
@@ -198,13 +206,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 struct Backend {
   template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
-  static void VarlenM(Groups groups, Rows input, Weights weights, Epilogue epilogue,
-                      const Gpu& gpu) {
+  static void VarlenM(const Product& product, Epilogue epilogue, const Gpu& gpu) {
+    const auto& [groups, input, weights, low_rank] = product;
     const int64_t bands = CeilDiv(groups.max_rows / kTileSize + groups.count, kBand);
     const int column_tiles = CeilDiv(weights.width, kTileSize);
     const Grid grid{dim3(bands * kBand * column_tiles), kThreads,
                     SharedBytes<OperandTile<T, true>, OperandTile<T, kTransposed>>()};
-    Launch(VarlenMGemm<T, kTransposed, Epilogue>, grid, gpu, groups, input, weights, epilogue);
+    Launch(VarlenMGemm<T, kTransposed, Epilogue>, grid, gpu, groups, input, weights, low_rank,
+           epilogue);
   }
 
   template <typename T, bool kTransposed, typename Epilogue>

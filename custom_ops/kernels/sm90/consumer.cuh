@@ -34,8 +34,9 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
   float sums[G::Drain::kTileN / 2] = {};
   while (true) {
     state.WaitFull();
-    const Tile tile = state.ReadTile();
+    Tile tile = state.ReadTile();
     if (tile.steps == 0) break;
+    if constexpr (G::kHasLowRank) tile.steps += gemm.low_rank.steps;
     const bool has_rows = tile.rows > consumer * kWarpgroupWarps * tile.warp_rows;
     drain.Expect(tile);
     ColumnSums<typename G::T> column_sums(G::kMaySumColumns && gemm.column_sums, tile, warp);

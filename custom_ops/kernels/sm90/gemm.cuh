@@ -36,18 +36,17 @@ TmaOutput<Value> TmaOutputOf(const WeightGradient& task) {
 // Where an epilogue only stores or adds, an overload hands that work to TMA.
 struct Backend {
   template <typename T, bool kGathers, bool kTransposed>
-  static void VarlenM(Groups groups, Rows input, Weights weights, StoreEpilogue<T> store,
-                      const Gpu& gpu) {
+  static void VarlenM(const Product& product, StoreEpilogue<T> store, const Gpu& gpu) {
     static_assert(!kGathers, "TMA stores all 16 of a warp's rows");
-    const TmaRowOutput<T> output{
-        {MapMatrices(store.output.data, 1, groups.max_rows, weights.width, kWarpRows)},
-        store.output};
-    VarlenM<T, kGathers, kTransposed>(groups, input, weights, output, gpu);
+    const TmaRowOutput<T> output{{MapMatrices(store.output.data, 1, product.groups.max_rows,
+                                              product.weights.width, kWarpRows)},
+                                 store.output};
+    VarlenM<T, kGathers, kTransposed>(product, output, gpu);
   }
 
   template <typename T, bool kGathers, bool kTransposed, typename Epilogue>
-  static void VarlenM(Groups groups, Rows input, Weights weights, Epilogue epilogue,
-                      const Gpu& gpu) {
+  static void VarlenM(const Product& product, Epilogue epilogue, const Gpu& gpu) {
+    const auto& [groups, input, weights, low_rank] = product;
     using Left = std::conditional_t<kGathers, RowGatherer<true>, RowLoader>;
     using Right = WeightLoader<kTransposed, Epilogue::kParts>;
     using G = Gemm<T, VarlenMScheduler, Left, Right, Epilogue, false>;
@@ -55,6 +54,15 @@ struct Backend {
     const G gemm{Left(input, groups.max_rows), Right(weights, groups.count, input.width), epilogue,
                  problem, Destination{problem.columns, 0}};
     const int64_t row_tiles = groups.max_rows / kTileM + std::min(groups.count, groups.max_rows);
+    if constexpr (!std::is_same_v<Epilogue, StoreEpilogue<float>>) {
+      if (const int32_t rank = low_rank.rank(); rank > 0) {
+        const WithLowRank<G> extended{
+            gemm,
+            {Left(low_rank.rows, groups.max_rows), Right(low_rank.weights, groups.count, rank),
+             CeilDiv(rank, kTileK)}};
+        return LaunchGemm(extended, row_tiles * problem.column_tiles, gpu);
+      }
+    }
     LaunchGemm(gemm, row_tiles * problem.column_tiles, gpu);
   }
 

@@ -37,7 +37,7 @@ struct Gemm {
   using T = Element;
   using Scheduler = SchedulerType;
   using Drain = typename DrainFor<Epilogue, kTransposesOutput>::Type;
-  static constexpr bool kGathers = Left::kGathers;
+  static constexpr bool kGathers = Left::kGathers, kHasLowRank = false;
   static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;
   static constexpr bool kLeftKMajor = Left::kKMajor, kRightKMajor = Right::kKMajor;
   static constexpr int kProducerRegisters =
@@ -72,6 +72,20 @@ struct Gemm {
   Destination destination;
   void* column_sums = nullptr;  // [groups, columns], of the right operand
   int32_t ticket_counter = kNoCounter;
+};
+
+// The same, with further steps at the end of each tile. It is a kernel of its own, so that a
+// product without them pays nothing.
+template <typename G>
+struct WithLowRank : G {
+  static constexpr bool kHasLowRank = true;
+  static_assert(G::kLeftKMajor, "only ragged rows have such a term");
+
+  struct {
+    decltype(G::left) left;
+    decltype(G::right) right;
+    int32_t steps;
+  } low_rank;
 };
 
 template <typename G>

@@ -9,24 +9,41 @@ namespace paddle_moe::sm90 {
 
 // By one thread of each loading warp. The blocks of a pair each fetch half of the right operand,
 // for both.
-template <typename G>
-MOE_INLINE void StartTmaLoads(const G& gemm, const Work& work, int step,
+template <typename Operands, typename G>
+MOE_INLINE void StartTmaLoads(const Operands& operands, const Work& work, int step,
                               const PipelineState<G>& state, Tile* tiles, int warp) {
   if (warp == 0) {
     if (step == 0) tiles[state.stage] = work.tile;
     ArriveAndExpect(state.Full(), G::kStageBytes - (G::kGathers ? G::kLeftBytes : 0));
   }
-  if constexpr (!G::kGathers) gemm.left.Start(work, step, state.Left(), state.Full());
+  if constexpr (!G::kGathers) operands.left.Start(work, step, state.Left(), state.Full());
 #pragma unroll
   for (int first = 0; first < G::kRightBoxes; first += G::kLoadingWarps) {
     const int box = first + warp;
     if (box >= G::kRightBoxes) break;
     const uint32_t to = state.Right() + box * kBoxBytes;
-    const int3 at = gemm.right.Box(work, step, box);
+    const int3 at = operands.right.Box(work, step, box);
     if (!work.paired) {
-      TmaLoad(to, gemm.right.map, at, state.Full());
+      TmaLoad(to, operands.right.map, at, state.Full());
     } else if (box / (G::kRightBoxes / 2) == ClusterRank()) {
-      TmaLoadMulticast(to, gemm.right.map, at, state.Full());
+      TmaLoadMulticast(to, operands.right.map, at, state.Full());
+    }
+  }
+}
+
+// The steps that end a tile. Their rows lie in order, so no index has to be read ahead.
+template <typename G>
+MOE_INLINE void LoadLowRank(const G& gemm, const Work& work, PipelineState<G>& state, Tile* tiles,
+                            int warp) {
+  const auto& left = gemm.low_rank.left;
+  [[maybe_unused]] const auto sources = left.Distribute(left.LookUp(work, 0, warp), 0);
+#pragma unroll 1
+  for (int step = 0; step < gemm.low_rank.steps; ++step, state.Advance()) {
+    state.WaitEmpty();
+    if (ElectOneLane()) StartTmaLoads(gemm.low_rank, work, step, state, tiles, warp);
+    if constexpr (G::kGathers) {
+      left.Gather(work, step, warp, sources, state.Left());
+      CpAsyncArrive(state.Full());
     }
   }
 }
@@ -80,6 +97,9 @@ MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, uint32_t base
         CpAsyncArrive(state.Full());
         if (!G::kLeftKMajor) sources = left.Distribute(looked_up, step + 1);
       }
+    }
+    if constexpr (G::kHasLowRank) {
+      if (run.EndsTile()) LoadLowRank(gemm, run.work, state, shared.tiles, warp);
     }
     if (next.EndsTile()) tickets.Post();
     run = next;

@@ -11,6 +11,7 @@ import paddle
 from paddle import nn
 
 from ..._paddle import arrays
+from ...checks import require_flag
 from .errors import CheckpointError
 from .files import Reader
 from .job import Job
@@ -26,11 +27,14 @@ def load_checkpoint(
     optimizer: Any = None,
     *,
     scaler: paddle.amp.GradScaler | None = None,
+    skip_frozen: bool = False,
 ) -> Any:
     """Load a checkpoint that was saved under any layout, and return its `extra`.
 
     Call it on every rank, after `prepare`. Each reads only its own parts. Nothing is changed until
     all ranks have found the checkpoint whole and fitting, and no code is run from it.
+
+    With `skip_frozen`, a parameter that does not train keeps its values if the checkpoint lacks it.
 
     Raises:
         CheckpointError: On every rank, if any failed.
@@ -51,6 +55,8 @@ def load_checkpoint(
         if saved.version > 1:
             extra = job.together(lambda: decode(extra))
         slots = job.together(lambda: Slots(job.progress.optimizers, of_model, saved.tensors))
+        if require_flag("skip_frozen", skip_frozen):
+            of_model = {k: h for k, h in of_model.items() if k in saved.tensors or not h.is_frozen}
         staged = job.together(lambda: stage(reader, of_model, slots))
         job.together(lambda: stack.enter_context(job.progress.set_on_trial(progress)))
 

@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 
 from ..._paddle import arrays
 from ..._paddle.tensors import dtype_name, has_values
+from ...checks import require_flag
 from ..optimizer import plan_followed_by
 from ..replicas import handle_of
 from .errors import CheckpointError
@@ -35,6 +36,7 @@ def save_checkpoint(
     *,
     scaler: paddle.amp.GradScaler | None = None,
     extra: Any = None,
+    skip_frozen: bool = False,
 ) -> None:
     """Save a checkpoint, which replaces any in `folder` only once it is complete.
 
@@ -49,6 +51,8 @@ def save_checkpoint(
         extra: Anything that JSON can hold, such as the step; also tuples, keys that are not
             strings, and the states of random generators. Tensors and arrays come back as lists.
             Rank 0's is saved.
+        skip_frozen: Leave out the parameters that do not train. After `add_lora`, that saves the
+            adapters alone.
 
     Raises:
         CheckpointError: On every rank, if any failed.
@@ -63,6 +67,8 @@ def save_checkpoint(
         return slots, job.progress.state() | {"extra": encode("extra", extra)}
 
     slots, state = job.together(collect)
+    if require_flag("skip_frozen", skip_frozen):
+        of_model = {key: held for key, held in of_model.items() if not held.is_frozen}
     held = of_model | job.together(lambda: join_slices(slots, job.topology.sharding))
     offers = job.together(lambda: {key: _offer(one) for key, one in held.items()})
     names, all_offers = zip(*job.gather((uuid.uuid4().hex, offers)), strict=True)

@@ -37,6 +37,11 @@ class Held(NamedTuple):
         """The number of its elements."""
         return math.prod(self.piece.own_shape())
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it is a dygraph parameter that does not train."""
+        return isinstance(self.tensor, Tensor) and not getattr(self.tensor, "trainable", True)
+
 
 def model_state(model: nn.Layer, topology: Topology) -> dict[str, Held]:
     """Return what the model's state dict holds."""

@@ -1,0 +1,53 @@
+"""LoRA's parameters for one product of fused experts."""
+
+from __future__ import annotations
+
+import math
+
+import paddle
+from paddle import Tensor, nn
+
+from .._paddle.tensors import dtype_name
+from ..ops.weights import Weights
+from .initializer import ExpertUniform
+
+
+class LoraAdapter(nn.Layer):
+    """Adds `scale * a @ b` to each expert's matrix. It is float32 beside 16-bit weights.
+
+    Attributes:
+        a: `[local experts, in, rank]`.
+        b: `[local experts, rank, out]`, at first zero.
+        scale: `[local experts, 1, 1]`. A buffer, so that a saved adapter brings its own.
+    """
+
+    def __init__(self, weight: Tensor, first_expert: int, rank: int, scale: float) -> None:
+        super().__init__()
+        count, fan_in, fan_out = weight.shape
+        dtype = _wide_dtype(weight)
+        start = ExpertUniform(first_expert, bound=1 / math.sqrt(fan_in))
+        self.a = self.create_parameter([count, fan_in, rank], None, dtype, False, start)
+        self.b = self.create_parameter(
+            [count, rank, fan_out], None, dtype, False, nn.initializer.Constant(0)
+        )
+        self.register_buffer("scale", paddle.full([count, 1, 1], scale, dtype))
+        self.to(device=weight.place)
+
+    def added_to(self, weights: Weights) -> Weights:
+        """Return the product's operands with this adapter's."""
+        dtype, wide = dtype_name(weights.data), _wide_dtype(weights.data)
+        scaled = self.b.astype(wide) * self.scale.astype(wide)
+        return Weights(weights.data, weights.bias, self.a.astype(dtype), scaled.astype(dtype))
+
+    @paddle.no_grad()
+    def merge_into(self, weight: Tensor) -> None:
+        """Add the update in place, an expert at a time, rounding once."""
+        wide = _wide_dtype(weight)
+        a, scaled = self.a.astype(wide), self.b.astype(wide) * self.scale.astype(wide)
+        for expert in range(weight.shape[0]):
+            merged = weight[expert].astype(wide) + a[expert] @ scaled[expert]
+            weight[expert] = merged.astype(weight.dtype)
+
+
+def _wide_dtype(weight: Tensor) -> str:
+    return "float64" if dtype_name(weight) == "float64" else "float32"
