@@ -185,7 +185,8 @@ def micro_batches_of(plan, step, data_rank):
 
 
 def new_optimizer(plan, model):
-    parameters = model.parameters()
+    # Under `split_param`, fleet refuses an optimizer with frozen ones.
+    parameters = [p for p in model.parameters() if p.trainable or not plan.switches]
     if plan.param_groups:
         by_rank = [[p for p in parameters if (p.ndim == 3) == stacked] for stacked in (0, 1)]
         parameters = [{"params": by_rank[0]}, {"params": by_rank[1], "learning_rate": 0.5}]

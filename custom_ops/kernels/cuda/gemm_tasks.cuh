@@ -17,6 +17,10 @@ struct Product {
   LowRankTerm low_rank;
 };
 
+// A wide output has no such term, so no kernel need be compiled for that.
+template <typename T, typename Epilogue>
+constexpr bool kMayHaveLowRank = std::is_same_v<T, typename Epilogue::Value>;
+
 // A weight gradient in float32, untransposed.
 struct WideWeightGradient : WeightGradient {};
 

@@ -119,10 +119,11 @@ __device__ __forceinline__ int FirstRowTile(const Groups& groups, int group) {
   return groups.Begin(group) / kTileSize + group;
 }
 
-template <typename T, bool kTransposed, typename Epilogue>
+// `kHasLowRank` is a constant, since the choice of operands in each step would spill registers.
+template <typename T, bool kTransposed, bool kHasLowRank, typename Epilogue>
 __global__ void __launch_bounds__(kThreads, 2)
-    VarlenMGemm(Groups groups, Rows input, Weights weights, LowRankTerm low_rank,
-                Epilogue epilogue) {
+    VarlenMGemm(Groups groups, Rows input, Weights weights, Epilogue epilogue,
+                LowRankTerm low_rank) {
   using Left = OperandTile<T, true>;
   using Right = OperandTile<T, kTransposed>;
   constexpr int kPartWidth = kTileSize / Epilogue::kParts;
@@ -148,8 +149,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   // A low-rank term's steps follow the product's own, and the loads then turn to its operands.
   const int own_depth = CeilDiv(input.width, kTileK<T>) * kTileK<T>;
   const auto load = [&](Left& left, Right& right, int first) {
-    const bool is_own = first < own_depth;
-    if (first == own_depth) FindRows<Left>(nullptr, row, end, left_rows);
+    const bool is_own = !kHasLowRank || first < own_depth;
+    if (kHasLowRank && first == own_depth) FindRows<Left>(nullptr, row, end, left_rows);
     if (!is_own) first -= own_depth;
     const int depth = is_own ? input.width : low_rank.rank(), at = first + Left::Column();
     const T* rows = static_cast<const T*>(is_own ? input.data : low_rank.rows.data);
@@ -168,7 +169,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   };
   const OutputTile tile{group, static_cast<int32_t>(row), static_cast<int32_t>(end - row), column,
                         width - column};
-  MultiplyTile<T, Left, Right>(own_depth + low_rank.rank(), load, tile, epilogue);
+  MultiplyTile<T, Left, Right>(kHasLowRank ? own_depth + low_rank.rank() : input.width, load, tile,
+                               epilogue);
 }
 
 template <typename T, typename Epilogue>
@@ -212,8 +214,11 @@ struct Backend {
     const int column_tiles = CeilDiv(weights.width, kTileSize);
     const Grid grid{dim3(bands * kBand * column_tiles), kThreads,
                     SharedBytes<OperandTile<T, true>, OperandTile<T, kTransposed>>()};
-    Launch(VarlenMGemm<T, kTransposed, Epilogue>, grid, gpu, groups, input, weights, low_rank,
-           epilogue);
+    auto* kernel = VarlenMGemm<T, kTransposed, false, Epilogue>;
+    if constexpr (kMayHaveLowRank<T, Epilogue>) {
+      if (low_rank.rank() > 0) kernel = VarlenMGemm<T, kTransposed, true, Epilogue>;
+    }
+    Launch(kernel, grid, gpu, groups, input, weights, epilogue, low_rank);
   }
 
   template <typename T, bool kTransposed, typename Epilogue>

@@ -54,7 +54,7 @@ struct Backend {
     const G gemm{Left(input, groups.max_rows), Right(weights, groups.count, input.width), epilogue,
                  problem, Destination{problem.columns, 0}};
     const int64_t row_tiles = groups.max_rows / kTileM + std::min(groups.count, groups.max_rows);
-    if constexpr (!std::is_same_v<Epilogue, StoreEpilogue<float>>) {
+    if constexpr (kMayHaveLowRank<T, Epilogue>) {
       if (const int32_t rank = low_rank.rank(); rank > 0) {
         const WithLowRank<G> extended{
             gemm,
