@@ -1,6 +1,6 @@
 // A node in dygraph's backward pass that changes nothing: it hands "X" on, and gives each of the
 // "Others" a gradient of zeros. Paddle's own operators cannot do that for a tensor without
-// elements.
+// elements. With a "refusal" it raises that instead; a hook's error would reach Python as OSError.
 #include "bindings/device.h"
 #include "bindings/operator.h"
 
@@ -15,6 +15,9 @@ Tensor Alias(const Tensor& tensor) {
 Tensors Forward(const Call& call) { return {Alias(call.tensor("X"))}; }
 
 Tensors Backward(const Call& call) {
+  if (const auto& refusal = call.attribute<std::string>("refusal"); !refusal.empty()) {
+    PADDLE_THROW(phi::errors::PreconditionNotMet("%s", refusal));
+  }
   Tensors grads{Alias(call.tensor("Y@GRAD"))};
   for (const Tensor& other : call.list("Others")) {
     grads.push_back(Device("a parameter", other).Zeros(other.shape(), other.dtype()));
@@ -22,7 +25,8 @@ Tensors Backward(const Call& call) {
   return grads;
 }
 
-const Operator kLink{"link", {"X", paddle::Vec("Others")}, {}, {"Y"}, Forward};
+const Operator kLink{
+    "link", {"X", paddle::Vec("Others")}, {"refusal: std::string"}, {"Y"}, Forward};
 const GradientOperator kGradient{
     {paddle::Vec("Others"), paddle::Grad("Y")}, {"X", paddle::Vec("Others")}, Backward};
 const bool kRegistered = Register<kLink, &kGradient>();

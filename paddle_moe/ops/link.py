@@ -22,7 +22,15 @@ def with_gradient_of(loss: Tensor, scale: Tensor, x: Tensor) -> Tensor:
 def linked(x: Tensor, others: Iterable[Tensor]) -> Tensor:
     """Return `x`, through a node that gives the others zero gradients if any of them trains."""
     trained = [other for other in others if not other.stop_gradient]
-    return _LINK(X=x, Others=trained)["Y"] if trained and paddle.is_grad_enabled() else x
+    if not trained or not paddle.is_grad_enabled():
+        return x
+    return _LINK(X=x, Others=trained, refusal="")["Y"]
+
+
+def refusing_gradients(x: Tensor, reason: str) -> Tensor:
+    """Return `x` such that a backward pass that reaches it raises RuntimeError."""
+    x = recorded(x.detach())
+    return _LINK(X=x, Others=[x], refusal=reason)["Y"]
 
 
 def recorded(x: Tensor) -> Tensor:

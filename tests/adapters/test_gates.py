@@ -186,5 +186,5 @@ def test_a_gates_loss_under_recompute(device):
         return functools.partial(recompute, use_reentrant=reentrant, preserve_rng_state=False)
 
     assert gate_gradient(recomputed(False)) == gate_gradient(lambda layer, x: layer(x))
-    with pytest.raises(Exception, match="pass use_reentrant=False"):
+    with pytest.raises(RuntimeError, match="pass use_reentrant=False"):
         gate_gradient(recomputed(True))

@@ -59,7 +59,7 @@ def test_expert_gradients_that_are_off_by_a_thousandth_fail():
 
 def test_sixteen_ranks_with_adam():
     plan = Plan(dp=4, mp=2, blocks=6, optimizer="Adam", **PIPELINE)
-    assert_trains_alike(run(train_rank, plan), train_alone(plan), update_tolerance=1e-3)
+    assert_trains_alike(run(train_rank, plan), train_alone(plan))
 
 
 @pytest.mark.parametrize(

@@ -191,10 +191,13 @@ def new_optimizer(plan, model):
         by_rank = [[p for p in parameters if (p.ndim == 3) == stacked] for stacked in (0, 1)]
         parameters = [{"params": by_rank[0]}, {"params": by_rank[1], "learning_rate": 0.5}]
     rate = paddle.optimizer.lr.ExponentialDecay({"Momentum": 0.3}.get(plan.optimizer, 1e-3), 0.9)
+    # With its usual epsilon, Adam blows the rounding of a gradient near zero up to a whole step.
+    damping = {"epsilon": 1e-4} if plan.optimizer.startswith("Adam") else {}
     optimizer = getattr(paddle.optimizer, plan.optimizer)(
         rate,
         parameters=parameters,
         grad_clip=None if plan.script_clips else nn.ClipGradByGlobalNorm(MAX_NORM),
+        **damping,
     )
     return optimizer, rate
 
