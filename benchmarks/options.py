@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import paddle
 
-from paddle_moe import RouterOptions, RoutingMonitor
+from paddle_moe import RouterOptions, RoutingMonitor, add_lora
 from paddle_moe.fmoe import FMoETransformerMLP
 
 from .report import print_table
@@ -46,6 +46,7 @@ def _rows() -> Iterator[list[str]]:
         for weight in (accumulating.moe.experts.up_weight, accumulating.moe.experts.down_weight):
             weight.main_grad = None
         yield ["float32 main_grad", name, _ratio(accumulating.step, plain)]
+        yield ["LoRA, rank 16", name, _ratio(_with_lora(Workload(plain.shape)).step, plain)]
 
 
 def _twin(plain: Workload, router: RouterOptions | None = None) -> Workload:
@@ -54,6 +55,12 @@ def _twin(plain: Workload, router: RouterOptions | None = None) -> Workload:
     twin.moe.experts = plain.moe.experts
     twin.parameters |= dict(plain.moe.experts.named_parameters())
     return twin
+
+
+def _with_lora(workload: Workload) -> Workload:
+    add_lora(workload.moe, rank=16)
+    workload.parameters |= dict(workload.moe.experts.named_parameters())
+    return workload
 
 
 def _as_fastmoe(workload: Workload) -> Workload:

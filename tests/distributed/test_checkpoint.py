@@ -40,8 +40,9 @@ COMMON = {"micro_batches": 4, "router": BIASED}
             Plan(sharding=2, mp=2, switches="split_param", **DEEP_ADAM),
         ),
         (Plan(dp=2, own_experts=True), Plan(sharding=2, ep=1, own_experts=True)),
+        (Plan(dp=2, lora=True), Plan(sharding=2, ep=1, lora=True)),
     ],
-    ids=["hybrid", "interleaved, AdamW", "own experts"],
+    ids=["hybrid", "interleaved, AdamW", "own experts", "adapters alone"],
 )
 def test_training_resumes_under_other_layouts_and_in_one_process(first, second, tmp_path, device):
     def phase(plan, steps, **changes):

@@ -242,7 +242,7 @@ def train_alone(plan):
     model = start_model(plan)
     optimizer, rate = new_optimizer(plan, model)
     if plan.load:
-        parallel.load_checkpoint(plan.load, model, optimizer)
+        parallel.load_checkpoint(plan.load, model, optimizer, skip_frozen=plan.lora)
     losses, norms = [], []
     for step in plan.steps:
         losses.append([0] * plan.batches)
@@ -260,7 +260,7 @@ def train_alone(plan):
         update_selection_bias(model)
         rate.step()
     if plan.save:
-        parallel.save_checkpoint(plan.save, model, optimizer)
+        parallel.save_checkpoint(plan.save, model, optimizer, skip_frozen=plan.lora)
     return outcome(model, plan, losses, norms)
 
 
@@ -323,7 +323,7 @@ def train_rank(plan):
         sequence_parallel=plan.sequence_parallel,
     )
     if plan.load:
-        parallel.load_checkpoint(plan.load, model, optimizer, scaler=scaler)
+        parallel.load_checkpoint(plan.load, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
 
     losses, norms = [], []
     for step in plan.steps:
@@ -346,7 +346,7 @@ def train_rank(plan):
             hook.remove()
         rate.step()
     if plan.save:
-        parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler)
+        parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
     scale = scaler and scaler._scale.item()
     return outcome(bare, plan, losses, norms) | {"data_rank": data_rank, "scale": scale}
 
