@@ -31,7 +31,8 @@ class LoraAdapter(nn.Layer):
             [count, rank, fan_out], None, dtype, False, nn.initializer.Constant(0)
         )
         self.register_buffer("scale", paddle.full([count, 1, 1], scale, dtype))
-        self.to(device=weight.place)
+        place = weight.place
+        self.to(device=f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu")
 
     def added_to(self, weights: Weights) -> Weights:
         """Return the product's operands with this adapter's."""
