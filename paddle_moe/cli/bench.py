@@ -1,10 +1,11 @@
-"""Time the layer at a shape of your own, on random data."""
+"""Time the layer at a shape of your own, on random data.
+
+Under paddle.distributed.launch, the experts are spread over the ranks, each of which has --tokens.
+"""
 
 from __future__ import annotations
 
 import argparse
-import timeit
-from collections.abc import Callable
 
 import numpy as np
 import paddle
@@ -12,6 +13,9 @@ import paddle
 from .. import MoE
 from .._paddle import arrays
 from ..checks import require_count
+from ..ops.ranks import Ranks
+from . import job, spread_bench
+from .timing import seconds
 
 _SIZES = {"tokens": 4096, "d-model": 512, "d-hidden": 512, "experts": 16, "top-k": 2}
 
@@ -31,10 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the time of the forward pass, and of a step."""
+    with job.joined() as ranks:
+        _report(arguments, ranks)
+    return 0
+
+
+def _report(arguments: argparse.Namespace, ranks: Ranks) -> None:
     device = paddle.get_device()
     dtype = arguments.dtype or ("float32" if device == "cpu" else "bfloat16")
     try:
-        moe, x = _build(arguments, dtype)
+        moe, x = _build(arguments, dtype, ranks)
         moe(x)
     except (ValueError, MemoryError) as error:
         arguments.refuse(str(error))
@@ -48,20 +58,24 @@ def run(arguments: argparse.Namespace) -> int:
     weights = (moe.experts.up_weight, moe.experts.down_weight)
     flops = 2 * arguments.tokens * arguments.top_k * sum(w.shape[1] * w.shape[2] for w in weights)
     print(f"{device}, {dtype}, {moe.gemm_path(x)} kernels")
+    if ranks.size > 1:
+        print(f"{ranks.size} ranks of {arguments.tokens} tokens each; figures are for one rank")
     for name, call, passes in (("forward", lambda: moe(x), 1), ("with backward", step, 3)):
-        seconds = _seconds(call, device)
-        print(f"{name:14}{seconds * 1e3:10.3f} ms{passes * flops / seconds / 1e12:10.3g} TFLOP/s")
-    return 0
+        median = np.median(seconds([call], ranks))
+        print(f"{name:14}{median * 1e3:10.3f} ms{passes * flops / median / 1e12:10.3g} TFLOP/s")
+    if ranks.size > 1:
+        spread_bench.report(moe, x, step, ranks)
 
 
-def _build(arguments: argparse.Namespace, dtype: str) -> tuple[MoE, paddle.Tensor]:
+def _build(arguments: argparse.Namespace, dtype: str, ranks: Ranks) -> tuple[MoE, paddle.Tensor]:
     require_count("--tokens", arguments.tokens, (2**31 - 1) // max(1, arguments.top_k))
     sizes = arguments.d_model, arguments.d_hidden, arguments.experts, arguments.top_k
+    ep_group = ranks.group if ranks.size > 1 else None
     before = paddle.get_default_dtype()
     paddle.set_default_dtype(dtype)
     try:
         with paddle.LazyGuard():
-            moe = MoE(*sizes, arguments.activation, arguments.bias)
+            moe = MoE(*sizes, arguments.activation, arguments.bias, ep_group)
     finally:
         paddle.set_default_dtype(before)
     x = paddle.empty([arguments.tokens, arguments.d_model], dtype)
@@ -72,19 +86,3 @@ def _build(arguments: argparse.Namespace, dtype: str) -> tuple[MoE, paddle.Tenso
         )
     x.stop_gradient = False
     return moe, x
-
-
-def _seconds(call: Callable[[], object], device: str) -> float:
-    """Return the median of five batches of calls, each of which lasts about 0.2 s."""
-
-    def batch(calls: int) -> float:
-        start = timeit.default_timer()
-        for _ in range(calls):
-            call()
-        if device != "cpu":
-            paddle.device.synchronize()
-        return (timeit.default_timer() - start) / calls
-
-    batch(1)
-    calls = max(1, round(0.2 / batch(1)))
-    return float(np.median([batch(calls) for _ in range(5)]))

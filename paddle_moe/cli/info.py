@@ -1,9 +1,14 @@
-"""Print versions, devices and the kernels in use, and check their results."""
+"""Print versions, devices and the kernels in use, and check their results.
+
+Under paddle.distributed.launch, also check a layer that is spread over the ranks.
+"""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import platform
+from collections.abc import Iterator
 
 import numpy as np
 import paddle
@@ -11,10 +16,14 @@ import paddle
 from .. import MoE, __version__
 from .._paddle import arrays
 from .._paddle.arrays import Array
+from ..ops.collectives import gather_objects
 from ..ops.hardware import cards
 from ..ops.library import native
+from ..ops.ranks import Ranks
+from . import job, spread_check
 
 _TOLERANCES = {"float64": 1e-8, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+_GPU_TYPES = ("float32", "float16", "bfloat16")
 _TOKENS, _WIDTH, _EXPERTS, _TOP_K = 200, 64, 8, 2
 
 
@@ -23,7 +32,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Return 0 if every check passes."""
+    """Return 0 if every check passes, on every rank."""
+    with job.joined() as ranks:
+        _print_versions()
+        print("\nDevice  Type      Kernels   Relative error of the output and of a gradient")
+        checks = [("cpu", "float32"), ("cpu", "float64")]
+        if (device := paddle.get_device()) != "cpu":
+            checks += [(device, dtype) for dtype in _GPU_TYPES]
+        passes = [_check(*check) for check in checks]
+        if ranks.size > 1:
+            passes.append(_list_ranks(ranks, all(passes)))
+            print(f"\nExperts spread over {ranks.size} ranks, against one process")
+            print("Type      Largest relative error of the output and of all gradients")
+            dtypes = _TOLERANCES if device == "cpu" else _GPU_TYPES
+            passes += [_check_spread(ranks, dtype) for dtype in dtypes]
+    return 0 if all(passes) else 1
+
+
+def _print_versions() -> None:
     print(f"paddle_moe  {__version__}")
     print(f"Python      {platform.python_version()}")
     cuda = f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "CPU build"
@@ -32,26 +58,54 @@ def run(arguments: argparse.Namespace) -> int:
     for index, arch in enumerate(cards()):
         print(f"gpu:{index:<8}{paddle.device.cuda.get_device_name(index)}, sm_{arch}")
 
-    print("\nDevice  Type      Kernels   Relative error of the output and of a gradient")
-    checks = [("cpu", "float32"), ("cpu", "float64")]
-    if (device := paddle.get_device()) != "cpu":
-        checks += [(device, dtype) for dtype in ("float32", "float16", "bfloat16")]
-    return 0 if all([_check(*check) for check in checks]) else 1  # noqa: C419
 
-
-def _check(device: str, dtype: str) -> bool:
+@contextlib.contextmanager
+def _defaults(device: str, dtype: str) -> Iterator[None]:
     before = paddle.get_device(), paddle.get_default_dtype()
     paddle.set_device(device)
     paddle.set_default_dtype(dtype)
     try:
-        path, errors = _errors(dtype)
+        yield
     finally:
         paddle.set_device(before[0])
         paddle.set_default_dtype(before[1])
+
+
+def _verdict(passes: bool) -> str:
+    return "ok" if passes else "WRONG"
+
+
+def _check(device: str, dtype: str) -> bool:
+    with _defaults(device, dtype):
+        path, errors = _errors(dtype)
     passes = all(error <= _TOLERANCES[dtype] for error in errors)
-    verdict = "ok" if passes else "WRONG"
-    print(f"{device:8}{dtype:10}{path:10}{errors[0]:.1e}  {errors[1]:.1e}  {verdict}")
+    print(f"{device:8}{dtype:10}{path:10}{errors[0]:.1e}  {errors[1]:.1e}  {_verdict(passes)}")
     return passes
+
+
+def _list_ranks(ranks: Ranks, passes: bool) -> bool:
+    rows = gather_objects((platform.node(), paddle.get_device(), passes), ranks)
+    width = max(len("Host"), *(len(host) for host, _, _ in rows)) + 2
+    print(f"\nRank  {'Host':{width}}Device  The same checks")
+    for rank, (host, device, own) in enumerate(rows):
+        print(f"{rank:<6}{host:{width}}{device:8}{_verdict(own)}")
+    return all(own for _, _, own in rows)
+
+
+def _check_spread(ranks: Ranks, dtype: str) -> bool:
+    with _defaults(paddle.get_device(), dtype):
+        by_rank = gather_objects(spread_check.errors(ranks), ranks)
+    output = np.max([errors["output"] for errors in by_rank])  # Python's would pass over a NaN.
+    gradients = np.max([e for errors in by_rank for name, e in errors.items() if name != "output"])
+    wrong = [
+        [name for name, error in errors.items() if not error <= _TOLERANCES[dtype]]
+        for errors in by_rank
+    ]
+    print(f"{dtype:10}{output:.1e}  {gradients:.1e}  {_verdict(not any(wrong))}")
+    for rank, names in enumerate(wrong):
+        if names:
+            print(f"  on rank {rank}: {', '.join(names)}")
+    return not any(wrong)
 
 
 def _errors(dtype: str) -> tuple[str, list[float]]:
