@@ -185,15 +185,19 @@ def micro_batches_of(plan, step, data_rank):
 
 
 def new_optimizer(plan, model):
-    parameters = model.parameters()
+    # Under `split_param`, fleet refuses an optimizer with frozen ones.
+    parameters = [p for p in model.parameters() if p.trainable or not plan.switches]
     if plan.param_groups:
         by_rank = [[p for p in parameters if (p.ndim == 3) == stacked] for stacked in (0, 1)]
         parameters = [{"params": by_rank[0]}, {"params": by_rank[1], "learning_rate": 0.5}]
     rate = paddle.optimizer.lr.ExponentialDecay({"Momentum": 0.3}.get(plan.optimizer, 1e-3), 0.9)
+    # With its usual epsilon, Adam blows the rounding of a gradient near zero up to a whole step.
+    damping = {"epsilon": 1e-4} if plan.optimizer.startswith("Adam") else {}
     optimizer = getattr(paddle.optimizer, plan.optimizer)(
         rate,
         parameters=parameters,
         grad_clip=None if plan.script_clips else nn.ClipGradByGlobalNorm(MAX_NORM),
+        **damping,
     )
     return optimizer, rate
 
@@ -238,7 +242,7 @@ def train_alone(plan):
     model = start_model(plan)
     optimizer, rate = new_optimizer(plan, model)
     if plan.load:
-        parallel.load_checkpoint(plan.load, model, optimizer)
+        parallel.load_checkpoint(plan.load, model, optimizer, skip_frozen=plan.lora)
     losses, norms = [], []
     for step in plan.steps:
         losses.append([0] * plan.batches)
@@ -256,7 +260,7 @@ def train_alone(plan):
         update_selection_bias(model)
         rate.step()
     if plan.save:
-        parallel.save_checkpoint(plan.save, model, optimizer)
+        parallel.save_checkpoint(plan.save, model, optimizer, skip_frozen=plan.lora)
     return outcome(model, plan, losses, norms)
 
 
@@ -319,7 +323,7 @@ def train_rank(plan):
         sequence_parallel=plan.sequence_parallel,
     )
     if plan.load:
-        parallel.load_checkpoint(plan.load, model, optimizer, scaler=scaler)
+        parallel.load_checkpoint(plan.load, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
 
     losses, norms = [], []
     for step in plan.steps:
@@ -342,7 +346,7 @@ def train_rank(plan):
             hook.remove()
         rate.step()
     if plan.save:
-        parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler)
+        parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
     scale = scaler and scaler._scale.item()
     return outcome(bare, plan, losses, norms) | {"data_rank": data_rank, "scale": scale}
 
