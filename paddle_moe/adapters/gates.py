@@ -13,11 +13,17 @@ from .._paddle.modes import in_reentrant_recompute
 from ..checks import require_count, require_factor
 from ..ops import random_routing
 from ..ops.library import native
+from ..ops.link import refusing_gradients
 from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
 from ..ops.router import RouterArguments, Routing, route
 from ..ops.weights import Weights
 from ..routing.capacity import CapacityGroup, ceil_of, exact, prune
 from ..routing.options import RouterOptions, settings_for
+
+_LOST = (
+    "a gate's loss has no gradient under reentrant recompute, whose first pass records nothing: "
+    "pass use_reentrant=False to recompute, or return the loss from the function that you recompute"
+)
 
 
 def spread_over(name: str, group: Group | None, world_size: int) -> Ranks:
@@ -60,7 +66,7 @@ class BaseGate(nn.Layer):
         if clear:
             self.loss = None
         is_lost = self._loss_is_unrecorded and paddle.is_grad_enabled()
-        return _refusing_gradients(loss) if is_lost and isinstance(loss, Tensor) else loss
+        return refusing_gradients(loss, _LOST) if is_lost and isinstance(loss, Tensor) else loss
 
     @property
     def has_loss(self) -> bool:
@@ -79,20 +85,6 @@ class GateContext:
 
     capacity_group: CapacityGroup | None = None
     routed: Tensor | None = None
-
-
-def _refusing_gradients(loss: Tensor) -> Tensor:
-    def refuse(_: Tensor) -> None:
-        raise RuntimeError(
-            "a gate's loss has no gradient under reentrant recompute, whose first pass records "
-            "nothing: pass use_reentrant=False to recompute, or return the loss from the function "
-            "that you recompute"
-        )
-
-    loss = loss.detach()
-    loss.stop_gradient = False
-    loss.register_hook(refuse)
-    return loss
 
 
 class LinearGate(BaseGate):

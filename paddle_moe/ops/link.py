@@ -31,3 +31,14 @@ def recorded(x: Tensor) -> Tensor:
         x = x.detach()
         x.stop_gradient = False
     return x
+
+
+def refusing_gradients(x: Tensor, message: str) -> Tensor:
+    """Return `x` such that a backward pass that reaches it raises RuntimeError."""
+
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(message)
+
+    x = recorded(x.detach())
+    x.register_hook(refuse)
+    return x

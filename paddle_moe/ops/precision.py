@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
@@ -27,6 +30,11 @@ def autocast(operands: dict[str, Tensor]) -> dict[str, Tensor]:
     if autocast_dtype() is None:
         return operands
     return {name: as_computed(tensor) for name, tensor in operands.items()}
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    """Return a context in which Paddle's operators keep their types. 2.6's is for dygraph only."""
+    return nullcontext() if autocast_dtype() is None else paddle.amp.auto_cast(False)
 
 
 def widened(factors: Tensor, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _PLAIN, _BIASED = Operator("router"), Operator("biased_router")
 
 
 class Routing(NamedTuple):
-    """A router's decision.
+    """A router's decision. It unpacks into these three.
 
     Attributes:
         ids: `[..., top_k]` int64, best first; -1 for padding and where a capacity dropped the slot.
@@ -32,6 +32,11 @@ class Routing(NamedTuple):
     scores: Tensor
     aux_loss: Tensor
 
+    @property
+    def logits(self) -> Tensor | None:
+        """With the option `return_logits`, `[..., num_experts]` of the scores' type; else None."""
+        return None
+
 
 class RouterSettings:
     """The fields of custom_ops/bindings/router_settings.h, and whether to multiply in float32."""
@@ -40,6 +45,14 @@ class RouterSettings:
         self.in_float32, self.jitters = in_float32, fields["jitter"] > 0
         self._fields = fields
         self._encoded: dict[int, list[float]] = {}
+        self._variants: dict[tuple[tuple[str, Any], ...], RouterSettings] = {}
+
+    def replaced(self, **changes: Any) -> RouterSettings:
+        """Return settings that differ in these fields."""
+        if (key := tuple(changes.items())) not in self._variants:
+            fields = self._fields | changes
+            self._variants[key] = RouterSettings(in_float32=self.in_float32, **fields)
+        return self._variants[key]
 
     def encoded(self, wanted_grads: int = 0) -> list[float]:
         """Return them as the operator takes them."""
@@ -59,6 +72,7 @@ class RouterArguments(NamedTuple):
     Attributes:
         loss_scale: If given, the backward pass takes it for the gradient of the auxiliary loss.
         tally: Running sums that the call adds to.
+        seed: Of the jitter. By default each call draws its own.
     """
 
     weights: Weights
@@ -66,6 +80,7 @@ class RouterArguments(NamedTuple):
     loss_scale: Tensor | None = None
     selection_bias: Tensor | None = None
     tally: Tensor | None = None
+    seed: Tensor | None = None
 
 
 @same_in_every_mode
@@ -99,9 +114,17 @@ def kept_inputs(x: Tensor, router: RouterArguments) -> dict[str, Tensor]:
     inputs = {}
     if router.loss_scale is not None:
         inputs["LossScale"] = widened(router.loss_scale, x)
-    if router.settings.jitters:  # From the device's generator, which `recompute` rewinds.
-        inputs["Seed"] = paddle.randint(0, 2**31 - 1, [1])
+    if router.settings.jitters:
+        inputs["Seed"] = with_seed(router).seed
     return inputs
+
+
+def with_seed(router: RouterArguments) -> RouterArguments:
+    """Return arguments with which several calls get the same jitter."""
+    if router.seed is not None or not router.settings.jitters:
+        return router
+    # From the device's generator, which `recompute` rewinds.
+    return router._replace(seed=paddle.randint(0, 2**31 - 1, [1]))
 
 
 def forward_inputs(router: RouterArguments, mask: Tensor | None) -> dict[str, Tensor | None]:

@@ -35,6 +35,7 @@ class RouterOptions:
             rounded up, and later tokens are dropped. None means no limit.
         keep_float32: Whether the router's parameters and its product stay in float32 in a 16-bit
             model, as ERNIE's do.
+        return_logits: Whether the router's `Routing` has `logits`, which are differentiable.
     """
 
     scoring: str = "softmax"
@@ -51,13 +52,14 @@ class RouterOptions:
     z_loss: float = 0.0
     capacity_factor: float | None = None
     keep_float32: bool = False
+    return_logits: bool = False
 
     def __post_init__(self) -> None:
         require_choice("scoring", self.scoring, SCORINGS)
         require_choice("balance_over", self.balance_over, ("batch", "sequence"))
         for name in ("scale", "jitter", "bias_update_rate", "balance_loss", "z_loss"):
             require_factor(name, getattr(self, name))
-        for name in ("bias", "selection_bias", "keep_float32"):
+        for name in ("bias", "selection_bias", "keep_float32", "return_logits"):
             require_flag(name, getattr(self, name))
         require_count("num_groups", self.num_groups, native.max_expert_groups)
         if self.renormalize is not None:

@@ -20,6 +20,7 @@ from ..ops.router import RouterArguments, Routing, route
 from ..ops.weights import Weights
 from .aux_loss import WithAuxLoss
 from .capacity import CapacityGroup, CapacityLimit
+from .logits import handed_out, route_with_logits, with_logits
 from .options import RouterOptions, require_fit, settings_for
 
 # Running sums of each expert's slots, then of the tokens and of their entropy.
@@ -118,10 +119,12 @@ class Router(WithAuxLoss, PlannedLayer):
         With `return_aux`, the result's `aux_loss` is differentiable, for the caller to add to the
         loss. Without, it is detached, and in training mode the backward pass adds its gradient.
         """
-        routing = route(x, self.arguments(x, return_aux), mask, not return_aux)
-        if self.capacity_limit is None:
-            return routing
-        return self.capacity_limit.apply(routing, self._find_fixed("_dropped"))
+        arguments = self.arguments(x, return_aux)
+        if not self._options.return_logits:
+            return self._within_capacity(route(x, arguments, mask, not return_aux))
+        ids, scores, aux_loss, logits = route_with_logits(x, arguments, mask, not return_aux)
+        routing = self._within_capacity(Routing(ids, scores, aux_loss))
+        return with_logits(routing, handed_out(logits) if self.training else logits)
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""
@@ -178,6 +181,11 @@ class Router(WithAuxLoss, PlannedLayer):
         self._fixed["_load_at_update"] = total
         direction = paddle.sign(load.sum() - load * self.num_experts).astype("float32")
         bias.add_(self._options.bias_update_rate * direction)
+
+    def _within_capacity(self, routing: Routing) -> Routing:
+        if self.capacity_limit is None:
+            return routing
+        return self.capacity_limit.apply(routing, self._find_fixed("_dropped"))
 
     def _warn_if_traced(self) -> None:
         if self._is_in_a_program:

@@ -44,7 +44,7 @@ def layer(top_k=2, **options):
 
 def test_every_option_is_tried():
     names = {field.name for field in dataclasses.fields(RouterOptions)}
-    assert names == {*CHANGES, "bias", "keep_float32"}
+    assert names == {*CHANGES, "bias", "keep_float32", "return_logits"}
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
