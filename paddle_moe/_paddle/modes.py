@@ -56,9 +56,15 @@ def in_to_static() -> bool:
 
 def in_backward() -> bool:
     """Say whether this is called from within a backward pass, as `recompute` does."""
-    if IS_PADDLE_3:
-        return bool(core.eager._is_run_in_backward())
-    return is_called_from("paddle.", "backward", "grad")
+    # Paddle 3 has a flag for it, which the end of the first nested pass clears for the outer one.
+    # This is `is_called_from` in less of the host's time.
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        is_named_so = frame.f_code.co_name in ("backward", "grad")
+        if is_named_so and str(frame.f_globals.get("__name__")).startswith("paddle."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def in_paddle_grad() -> bool:

@@ -40,7 +40,7 @@ def test_a_programs_tensors():
         assert modes.in_legacy_program() == isinstance(x, framework.Variable)
 
 
-@contract("_is_run_in_backward", "_register_backward_hook")
+@contract("_register_backward_hook")
 def test_a_hook_runs_in_the_backward_pass_once_the_gradient_is_added():
     weight, seen = paddle.create_parameter([1], "float32"), []
     tensors.after_each_gradient(

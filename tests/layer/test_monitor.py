@@ -8,6 +8,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from support import to_tensor
 from support.ranks import on_ranks
+from support.routers import recomputed
 
 from paddle_moe import MoE, RouterOptions, RoutingMonitor, RoutingStats
 
@@ -85,3 +86,13 @@ def test_the_picture_takes_any_names_and_sizes(tmp_path):
     monitor.read(step=10)
     monitor.plot(tmp_path / "routing.svg")
     assert "_wide" in (tmp_path / "routing.svg").read_text()
+
+
+@pytest.mark.parametrize("how", ["reentrant", "hooks"])
+def test_no_repeat_is_counted_among_several_recomputed_calls(how):
+    moe, x = MoE(8, 4, 4, 2), paddle.randn([5, 8])
+    monitor, x.stop_gradient = RoutingMonitor(moe), False
+    for _ in range(3):
+        x = recomputed(how, moe, x)
+    x.sum().backward()
+    assert monitor.read()["router"].tokens == 15
