@@ -33,4 +33,4 @@ plugins:
               # What the package's parts, and Paddle, call on the public classes.
               - "!^(arguments|came_from_outside|compute|dispatcher|expert_ids|follow_plan|layers)$"
               - "!^(move_selection_bias|placement|scale_aux_loss|sum_over_batches|totals|weights)$"
-              - "!^(extra_repr|named_sublayers)$"
+              - "!^(extra_repr|is_one_operator|named_sublayers)$"

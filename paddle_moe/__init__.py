@@ -6,6 +6,7 @@ from .experts import ExpertList, Experts, SharedExpertOptions
 from .layer import MoE
 from .ops.router import Routing
 from .pretrained import export_pretrained
+from .replay import record_routing, replay_routing
 from .routing.aux_loss import set_aux_loss_scale
 from .routing.monitor import RoutingMonitor, RoutingStats
 from .routing.options import RouterOptions
@@ -27,6 +28,8 @@ __all__ = [
     "ops",
     "paddleformers",
     "parallel",
+    "record_routing",
+    "replay_routing",
     "set_aux_loss_scale",
     "upcycle",
     "update_selection_bias",

@@ -204,7 +204,7 @@ def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
     # The bytecode tracer can compare sizes that vary only within an `if`.
     if not are_plain or router.num_experts > experts.num_experts:
         return False
-    return router.capacity_limit is None and not experts.placement.is_spread
+    return router.is_one_operator() and not experts.placement.is_spread
 
 
 def _steps_of(experts: nn.Layer) -> tuple[Dispatcher, tuple[Tensor | None, ...], Compute]:

@@ -83,7 +83,7 @@ def is_called_from(modules: str | tuple[str, ...], *functions: str) -> bool:
     return any(
         str(frame.f_globals.get("__name__")).startswith(modules)
         and (not functions or frame.f_code.co_name in functions)
-        for frame in _callers()
+        for frame in callers()
     )
 
 
@@ -117,7 +117,8 @@ def _keeping_named_tuples(function: Any) -> Any:
     return keeping
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
+    """Yield the frames of the stack, the innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         yield frame

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -46,6 +47,13 @@ class RouterSettings:
         self._fields = fields
         self._encoded: dict[int, list[float]] = {}
         self._variants: dict[tuple[tuple[str, Any], ...], RouterSettings] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def factor(self, name: str) -> float:
+        """Return a number as the operator gets it: rounded to float32."""
+        return float(np.float32(self._fields[name]))
 
     def replaced(self, **changes: Any) -> RouterSettings:
         """Return settings that differ in these fields."""

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from .._paddle.fleet import Group
 from .._paddle.layers import parameter
-from .._paddle.tensors import beside, dtype_name, has_values
+from .._paddle.tensors import beside, dtype_name, has_values, is_given
 from ..checks import require_choice, require_count, require_layer
 from ..dispatch.layer_plan import LayerPlan, PlannedLayer
 from ..dispatch.placement import Placement
@@ -22,6 +22,8 @@ from .aux_loss import WithAuxLoss
 from .capacity import CapacityGroup, CapacityLimit
 from .logits import handed_out, route_with_logits, with_logits
 from .options import RouterOptions, require_fit, settings_for
+from .stepwise import route_in_steps
+from .tape import Tape
 
 # Running sums of each expert's slots, then of the tokens and of their entropy.
 _TRAINING_TALLY, _EVALUATION_TALLY = "_training_tally", "_evaluation_tally"
@@ -68,7 +70,7 @@ class Router(WithAuxLoss, PlannedLayer):
         self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
         self._capacity_group = CapacityGroup(ranks_of("ep_group", ep_group))
         self._data_groups: tuple[Ranks, ...] | None = None  # Until a plan says, all ranks.
-        self._is_in_a_program = False
+        self.is_in_a_program, self.tape = False, Tape()
 
         dtype = paddle.get_default_dtype()
         dtype = "float32" if options.keep_float32 and dtype != "float64" else dtype
@@ -120,11 +122,28 @@ class Router(WithAuxLoss, PlannedLayer):
         loss. Without, it is detached, and in training mode the backward pass adds its gradient.
         """
         arguments = self.arguments(x, return_aux)
+        forced, record_in = None, None
+        if self.tape.concerns_call():
+            forced, record_in = self.tape.take_turn(x, self._top_k, mask)
+        logits = None
+        if is_given(forced):
+            ids, scores, loss, logits = route_in_steps(x, arguments, mask, not return_aux, forced)
+        elif self._options.return_logits:
+            ids, scores, loss, logits = route_with_logits(x, arguments, mask, not return_aux)
+        else:
+            ids, scores, loss = route(x, arguments, mask, not return_aux)
+        if record_in is not None:
+            record_in.append(ids)
+        routing = Routing(ids, scores, loss)
+        if self.capacity_limit is not None:
+            routing = self.capacity_limit.apply(routing, self._find_fixed("_dropped"))
         if not self._options.return_logits:
-            return self._within_capacity(route(x, arguments, mask, not return_aux))
-        ids, scores, aux_loss, logits = route_with_logits(x, arguments, mask, not return_aux)
-        routing = self._within_capacity(Routing(ids, scores, aux_loss))
+            return routing
         return with_logits(routing, handed_out(logits) if self.training else logits)
+
+    def is_one_operator(self) -> bool:
+        """Say whether the next call's ids and scores need nothing but the router's operator."""
+        return self._options_fit_operator and not self.tape.concerns_call()
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""
@@ -133,7 +152,7 @@ class Router(WithAuxLoss, PlannedLayer):
     def arguments(self, x: Tensor, return_aux: bool) -> RouterArguments:
         """Return what the operators need of this router, for a call on `x`."""
         if not paddle.in_dynamic_mode():
-            self._is_in_a_program = True
+            self.is_in_a_program = True
         training = self.training
         adds_gradient = training and self._has_loss and not return_aux
         return RouterArguments(
@@ -182,13 +201,8 @@ class Router(WithAuxLoss, PlannedLayer):
         direction = paddle.sign(load.sum() - load * self.num_experts).astype("float32")
         bias.add_(self._options.bias_update_rate * direction)
 
-    def _within_capacity(self, routing: Routing) -> Routing:
-        if self.capacity_limit is None:
-            return routing
-        return self.capacity_limit.apply(routing, self._find_fixed("_dropped"))
-
     def _warn_if_traced(self) -> None:
-        if self._is_in_a_program:
+        if self.is_in_a_program:
             warnings.warn(
                 "this router is part of a static program or a full_graph trace, which keeps the "
                 "old values: build that again",
@@ -204,6 +218,7 @@ class Router(WithAuxLoss, PlannedLayer):
         self.capacity_limit = None
         if factor is not None:
             self.capacity_limit = CapacityLimit(factor, self.num_experts, self._capacity_group)
+        self._options_fit_operator = factor is None
         self._keep_type(options.keep_float32)
 
         if not options.selection_bias:

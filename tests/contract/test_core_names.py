@@ -7,6 +7,7 @@ from paddle import nn
 from paddle.base import core, framework, unique_name
 from support import static_program
 from support.contracts import contract
+from support.routers import recomputed
 
 from paddle_moe._paddle import (
     fused_buffers,
@@ -14,6 +15,7 @@ from paddle_moe._paddle import (
     layers,
     modes,
     operators,
+    recompute,
     sublayers,
     tensors,
 )
@@ -50,6 +52,20 @@ def test_a_hook_runs_in_the_backward_pass_once_the_gradient_is_added():
         (3 * weight).sum().backward()
     assert seen == [(True, 3), (True, 6)]
     assert not modes.in_backward()
+
+
+@contract("_recompute_without_reentrant")
+@pytest.mark.parametrize("how", ["reentrant", "hooks"])
+def test_both_passes_of_a_recompute_share_their_notes(how):
+    def square(x):
+        ((notes, is_repeat),) = recompute.recomputations()
+        seen.append((notes.setdefault("first", len(seen)), is_repeat))
+        return x * x
+
+    seen, x = [], paddle.to_tensor([2.0], stop_gradient=False)
+    recomputed(how, square, recomputed(how, square, x)).backward()
+    assert seen == [(0, False), (1, False), (1, True), (0, True)]
+    assert recompute.recomputations() == []
 
 
 @contract("_register_grad_hook", "_remove_grad_hook")

@@ -7,7 +7,7 @@ import paddle
 from paddle.distributed.fleet.utils import recompute
 
 import reference
-from paddle_moe import Router, RouterOptions, set_aux_loss_scale
+from paddle_moe import MoE, Router, RouterOptions, set_aux_loss_scale
 from support import to_float64, to_tensor
 
 WIDTH, EXPERTS, TOP_K = 12, 8, 3
@@ -40,6 +40,20 @@ def new_router(dtype="float64", **options):
     router = Router(WIDTH, EXPERTS, TOP_K, options=RouterOptions(**options))
     paddle.set_default_dtype("float32")
     return randomised(router)
+
+
+def new_layer(dtype="float64", shared=None, ep_group=None, **options):
+    paddle.set_default_dtype(dtype)
+    paddle.seed(0)  # An expert then starts the same under every layout.
+    router = RouterOptions(**options)
+    moe = MoE(WIDTH, 4, EXPERTS, TOP_K, ep_group=ep_group, router=router, shared=shared)
+    paddle.set_default_dtype("float32")
+    randomised(moe.router)
+    return moe
+
+
+def any_ids(seed, shape):
+    return np.random.default_rng(seed).random([*shape, EXPERTS]).argsort()[..., :TOP_K]
 
 
 def logits_for(router, x):

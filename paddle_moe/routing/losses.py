@@ -1,0 +1,56 @@
+"""The auxiliary losses in Paddle's operators, for a router that runs in steps."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+from paddle.nn import functional
+
+from ..ops import number_count
+from ..ops.router import RouterSettings
+from .logits import as_rows
+
+
+def aux_loss_of(logits: Tensor, ids: Tensor, settings: RouterSettings) -> Tensor:
+    """Return the weighted sum of the losses, from `[..., experts]` and `[..., top_k]`."""
+    loss, num_experts = paddle.zeros([], logits.dtype), logits.shape[-1]
+    balance_weight, z_weight = settings.factor("balance_loss"), settings.factor("z_loss")
+    if balance_weight == z_weight == 0 or 0 in logits.shape:
+        return loss
+    counts = number_count(ids, num_experts).astype("float64")
+    num_slots = counts.sum()
+
+    def mean(terms: Tensor, num_slots: Tensor) -> Tensor:
+        real = (as_rows(ids)[:, 0] >= 0).astype(terms.dtype)
+        return (terms * real).sum() * settings["top_k"] / _or_one(num_slots).astype(terms.dtype)
+
+    if balance_weight != 0:
+        if settings["balance_by_sequence"] and logits.ndim > 2:
+            counts = _counts_by_sequence(ids, num_experts)
+        load = (counts / _or_one(counts.sum(-1, keepdim=True))).astype(logits.dtype)
+        terms = as_rows(shares_of(logits, settings) * load).sum(-1)
+        loss = loss + mean(terms, num_slots) * num_experts * balance_weight
+    if z_weight != 0:
+        loss = loss + mean(as_rows(logits).logsumexp(-1).square(), num_slots) * z_weight
+    return loss
+
+
+def shares_of(logits: Tensor, settings: RouterSettings) -> Tensor:
+    """Return each token's preferences, which sum to 1."""
+    is_sigmoid = settings["scoring"] == "sigmoid"
+    return sigmoid_shares(logits) if is_sigmoid else functional.softmax(logits)
+
+
+def sigmoid_shares(logits: Tensor) -> Tensor:
+    """Return the sigmoids over their sum."""
+    sigmoids = functional.sigmoid(logits)
+    return sigmoids / (sigmoids.sum(-1, keepdim=True) + 1e-20)
+
+
+def _counts_by_sequence(ids: Tensor, num_experts: int) -> Tensor:
+    is_chosen = (ids.unsqueeze(-1) == paddle.arange(num_experts, dtype="int64")).any(-2)
+    return is_chosen.astype("int32").sum(-2, keepdim=True).astype("float64")
+
+
+def _or_one(count: Tensor) -> Tensor:
+    return paddle.maximum(count, paddle.ones_like(count))
