@@ -111,9 +111,10 @@ def layer(x, weights, y_grad, aux_grad, activation, top_k, renormalize, balance_
     return out | {"router": x.T @ logits_grad, "ids": ids, "aux": np.sum(p * aux_slope)}
 
 
-def routing(logits, top_k, options, selection_bias=0, mask=None, forced=None):
+def routing(logits, top_k, options, selection_bias=0, mask=None, forced=None, other_ids=()):
     """For `[sequences, length, experts]` logits: ids, and a function of the logits that gives the
-    scores and each token's part of the loss. That function takes complex numbers too."""
+    scores and each token's part of the loss. That function takes complex numbers too.
+    `other_ids` are those of other batches, which count in the load."""
     real = np.ones(logits.shape[:2], bool) if mask is None else mask
     num_experts = logits.shape[-1]
 
@@ -136,6 +137,7 @@ def routing(logits, top_k, options, selection_bias=0, mask=None, forced=None):
     ids = np.argsort(-keys, kind="stable")[..., :top_k] if forced is None else forced
     chosen = (ids[..., None] == np.arange(num_experts)).sum(-2) * real[..., None]
     counts = chosen.sum(1 if options.balance_over == "sequence" else (0, 1), keepdims=True)
+    counts = counts + sum(number_count(other, num_experts) for other in other_ids)
     load = counts / np.maximum(counts.sum(-1, keepdims=True), 1)
 
     def outputs(z):

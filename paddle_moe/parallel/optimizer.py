@@ -19,7 +19,7 @@ from .._paddle.fused_buffers import (
 )
 from .._paddle.optimizers import Gradients, parameters_of, unwrapped
 from .._paddle.tensors import after_each_gradient
-from ..routing.router import update_selection_bias
+from ..routing.router import Router, update_selection_bias
 from .buckets import Route, sum_in_buckets
 from .fleet.sharding import Shards
 from .gradients import Usage, find_gradient, gradient_of
@@ -43,6 +43,8 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         self.plan, self._model, self._wrapped = plan, model, optimizer
         _plans[unwrapped(optimizer)] = plan
         self._knows_scaler = knows_scaler
+        layers = model.sublayers(include_self=True)
+        self._global_loads = [layer.global_load for layer in layers if isinstance(layer, Router)]
         self._fleet = optimizer if isinstance(optimizer, fleet.HybridParallelOptimizer) else None
         self._all = parameters = parameters_of(optimizer)
         self._experts = plan.in_order([p for p in parameters if plan[p].is_expert])
@@ -68,6 +70,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         else:
             fleet.update_parameters(self._fleet, self._dense)
         update_selection_bias(self._model)
+        self._end_batch()
 
     def minimize(
         self,
@@ -85,6 +88,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """As for any optimizer."""
         self._is_reduced = False
+        self._end_batch()
         if self._shards is not None:
             self._shards.allow_clearing()
         self._wrapped.clear_grad(set_to_zero)
@@ -108,6 +112,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
                 "the auxiliary losses must be scaled as the loss is: pass the scaler to "
                 "paddle_moe.parallel.prepare(model, optimizer, scaler=scaler)"
             )
+        self._end_batch()  # An overflow skips `step`.
         world = self.plan.topology.world
         if world.size > 1:  # Each rank has seen only its own experts' gradients.
             found = (
@@ -120,6 +125,10 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         if self._is_reduced and found:  # No step will follow.
             self._is_reduced = False
         return found
+
+    def _end_batch(self) -> None:
+        for load in self._global_loads:
+            load.reset()
 
     def _overlapped_over_data(self) -> list[Tensor]:
         """Have a pipeline with `dp_comm_overlap` average only dense gradients, and say whose."""

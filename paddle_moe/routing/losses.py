@@ -8,30 +8,37 @@ from paddle.nn import functional
 
 from ..ops import number_count
 from ..ops.router import RouterSettings
+from .global_load import GlobalLoad, Load
 from .logits import as_rows
 
 
-def aux_loss_of(logits: Tensor, ids: Tensor, settings: RouterSettings) -> Tensor:
+def aux_loss_of(
+    logits: Tensor, ids: Tensor, settings: RouterSettings, global_load: GlobalLoad | None
+) -> Tensor:
     """Return the weighted sum of the losses, from `[..., experts]` and `[..., top_k]`."""
     loss, num_experts = paddle.zeros([], logits.dtype), logits.shape[-1]
     balance_weight, z_weight = settings.factor("balance_loss"), settings.factor("z_loss")
-    if balance_weight == z_weight == 0 or 0 in logits.shape:
+    if balance_weight == z_weight == 0:
         return loss
     counts = number_count(ids, num_experts).astype("float64")
-    num_slots = counts.sum()
+    own = Load(counts, counts.sum())
+    load = own if global_load is None else global_load.add(counts)
+    if 0 in logits.shape:
+        return loss
 
-    def mean(terms: Tensor, num_slots: Tensor) -> Tensor:
+    def mean(terms: Tensor, over: Load) -> Tensor:
         real = (as_rows(ids)[:, 0] >= 0).astype(terms.dtype)
-        return (terms * real).sum() * settings["top_k"] / _or_one(num_slots).astype(terms.dtype)
+        num_slots = _unless_zero(over.num_slots).astype(terms.dtype)
+        return (terms * real).sum() * settings["top_k"] / num_slots
 
     if balance_weight != 0:
-        if settings["balance_by_sequence"] and logits.ndim > 2:
-            counts = _counts_by_sequence(ids, num_experts)
-        load = (counts / _or_one(counts.sum(-1, keepdim=True))).astype(logits.dtype)
-        terms = as_rows(shares_of(logits, settings) * load).sum(-1)
-        loss = loss + mean(terms, num_slots) * num_experts * balance_weight
+        by_sequence = settings["balance_by_sequence"] and logits.ndim > 2
+        counts = _counts_by_sequence(ids, num_experts) if by_sequence else load.counts
+        fractions = (counts / _unless_zero(counts.sum(-1, keepdim=True))).astype(logits.dtype)
+        terms = as_rows(shares_of(logits, settings) * fractions).sum(-1)
+        loss = loss + mean(terms, load) * num_experts * balance_weight
     if z_weight != 0:
-        loss = loss + mean(as_rows(logits).logsumexp(-1).square(), num_slots) * z_weight
+        loss = loss + mean(as_rows(logits).logsumexp(-1).square(), own) * z_weight
     return loss
 
 
@@ -52,5 +59,5 @@ def _counts_by_sequence(ids: Tensor, num_experts: int) -> Tensor:
     return is_chosen.astype("int32").sum(-2, keepdim=True).astype("float64")
 
 
-def _or_one(count: Tensor) -> Tensor:
-    return paddle.maximum(count, paddle.ones_like(count))
+def _unless_zero(divisor: Tensor) -> Tensor:
+    return divisor + (divisor == 0).astype(divisor.dtype)

@@ -29,7 +29,8 @@ class RouterOptions:
         selection_bias: Whether a float32 bias is added to the scores for choosing only.
         bias_update_rate: How far `update_selection_bias` moves that bias; 0.001 is usual.
         balance_loss: The weight of the balance loss; 0.01 is usual.
-        balance_over: "batch", or "sequence" to balance each run along the axis before the last.
+        balance_over: "batch", "sequence" to balance each run along the axis before the last, or
+            "global" to sum the load over the data ranks and a step's micro-batches.
         z_loss: The weight of the mean squared log-sum-exp of the logits; 0.001 is usual.
         capacity_factor: An expert takes at most this many times its even share of the slots,
             rounded up, and later tokens are dropped. None means no limit.
@@ -56,7 +57,7 @@ class RouterOptions:
 
     def __post_init__(self) -> None:
         require_choice("scoring", self.scoring, SCORINGS)
-        require_choice("balance_over", self.balance_over, ("batch", "sequence"))
+        require_choice("balance_over", self.balance_over, ("batch", "sequence", "global"))
         for name in ("scale", "jitter", "bias_update_rate", "balance_loss", "z_loss"):
             require_factor(name, getattr(self, name))
         for name in ("bias", "selection_bias", "keep_float32", "return_logits"):

@@ -20,6 +20,7 @@ from ..ops.router import RouterArguments, Routing, route
 from ..ops.weights import Weights
 from .aux_loss import WithAuxLoss
 from .capacity import CapacityGroup, CapacityLimit
+from .global_load import GlobalLoad
 from .logits import handed_out, route_with_logits, with_logits
 from .options import RouterOptions, require_fit, settings_for
 from .stepwise import route_in_steps
@@ -70,7 +71,8 @@ class Router(WithAuxLoss, PlannedLayer):
         self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
         self._capacity_group = CapacityGroup(ranks_of("ep_group", ep_group))
         self._data_groups: tuple[Ranks, ...] | None = None  # Until a plan says, all ranks.
-        self.is_in_a_program, self.tape = False, Tape()
+        self.is_in_a_program = False
+        self.tape, self.global_load = Tape(), GlobalLoad()
 
         dtype = paddle.get_default_dtype()
         dtype = "float32" if options.keep_float32 and dtype != "float64" else dtype
@@ -125,9 +127,11 @@ class Router(WithAuxLoss, PlannedLayer):
         forced, record_in = None, None
         if self.tape.concerns_call():
             forced, record_in = self.tape.take_turn(x, self._top_k, mask)
-        logits = None
-        if is_given(forced):
-            ids, scores, loss, logits = route_in_steps(x, arguments, mask, not return_aux, forced)
+        logits, is_global = None, self._balances_globally and self.training
+        if is_global or is_given(forced):
+            ids, scores, loss, logits = route_in_steps(
+                x, arguments, mask, not return_aux, forced, self.global_load if is_global else None
+            )
         elif self._options.return_logits:
             ids, scores, loss, logits = route_with_logits(x, arguments, mask, not return_aux)
         else:
@@ -166,6 +170,7 @@ class Router(WithAuxLoss, PlannedLayer):
     def follow_plan(self, plan: LayerPlan) -> None:
         """Called by `parallel.prepare`."""
         self._data_groups, ranks = plan.data_groups, self._capacity_group.ranks
+        self.global_load.sum_over(plan.data_groups)
         if ranks.size > 1:
             batches = [plan.batch_of_rank[rank] for rank in ranks.members]
             self._capacity_group = CapacityGroup(ranks, batches)
@@ -218,7 +223,8 @@ class Router(WithAuxLoss, PlannedLayer):
         self.capacity_limit = None
         if factor is not None:
             self.capacity_limit = CapacityLimit(factor, self.num_experts, self._capacity_group)
-        self._options_fit_operator = factor is None
+        self._balances_globally = options.balance_over == "global" and options.balance_loss > 0
+        self._options_fit_operator = factor is None and not self._balances_globally
         self._keep_type(options.keep_float32)
 
         if not options.selection_bias:

@@ -15,6 +15,7 @@ from ..ops import number_count
 from ..ops.link import with_gradient_of
 from ..ops.precision import without_autocast
 from ..ops.router import RouterArguments, RouterSettings, route, with_seed
+from .global_load import GlobalLoad
 from .logits import as_rows, logits_of, picked
 from .losses import aux_loss_of, shares_of, sigmoid_shares
 
@@ -26,6 +27,7 @@ def route_in_steps(
     mask: Tensor | None,
     detach_loss: bool,
     forced: Tensor | None,
+    global_load: GlobalLoad | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return what `route` does, and the logits. `forced` are the ids to take, -1 for padding."""
     router, settings = with_seed(router), router.settings
@@ -39,7 +41,7 @@ def route_in_steps(
             ids, scores = forced, _scores_of(logits, forced, settings)
             if router.tally is not None and not in_backward():
                 _add_to(router.tally, logits.detach(), ids, settings)
-        loss = aux_loss_of(logits, ids, settings)
+        loss = aux_loss_of(logits, ids, settings, global_load)
         if router.loss_scale is not None and not loss.stop_gradient:
             scores = with_gradient_of(loss, router.loss_scale.astype("float32"), scores)
     return ids, scores, loss.detach() if detach_loss else loss, logits
