@@ -101,8 +101,11 @@ class LinearGate(BaseGate):
     def _route(
         self, x: Tensor, top_k: int, options: RouterOptions, mask: Tensor | None = None
     ) -> Routing:
+        return route(x, self._arguments(top_k, options), mask)
+
+    def _arguments(self, top_k: int, options: RouterOptions) -> RouterArguments:
         settings = settings_for(options, top_k, self.training, "auto")
-        return route(x, RouterArguments(Weights(self.gate.weight, self.gate.bias), settings), mask)
+        return RouterArguments(Weights(self.gate.weight, self.gate.bias), settings)
 
     def _route_and_balance(
         self, x: Tensor, options: RouterOptions, counted_choices: int
@@ -122,11 +125,15 @@ class LinearGate(BaseGate):
 
     def _prune(self, ids: Tensor, rate: Fraction, group: Group | None = None) -> Tensor:
         """Let an expert take `rate` times a rank's mean number of tokens, from all ranks."""
-        sharing = self.gate_context.capacity_group
-        if sharing is None:
-            sharing = CapacityGroup(spread_over("the gate's group", group, self.world_size))
+        sharing = self._sharing(group)
         share = rate / (self.top_k * len(sharing.distinct))
         return prune(ids, self.tot_expert, lambda slots: ceil_of(share, slots), sharing)
+
+    def _sharing(self, group: Group | None = None) -> CapacityGroup:
+        """Return the ranks that hold the experts."""
+        if (sharing := self.gate_context.capacity_group) is not None:
+            return sharing
+        return CapacityGroup(spread_over("the gate's group", group, self.world_size))
 
     def _drop_at_random(self, ids: Tensor, scores: Tensor) -> Tensor:
         if not self.training or ids.shape[0] == 0:

@@ -1,6 +1,6 @@
 """FastMoE's interface, for Paddle. docs/migration.md lists the differences."""
 
-from . import gates, layers
+from . import balance, gates, layers
 from .distributed import DistributedGroupedDataParallel
 from .layers import FMoE
 from .linear import FMoELinear
@@ -12,6 +12,7 @@ __all__ = [
     "FMoE",
     "FMoELinear",
     "FMoETransformerMLP",
+    "balance",
     "gates",
     "layers",
     "load_fastmoe_state_dict",

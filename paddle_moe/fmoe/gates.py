@@ -10,12 +10,24 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from ..adapters.gates import BaseGate, LinearGate, require_capacity, require_top
-from ..checks import require_count
+from ..checks import require_count, require_tensors
+from ..ops.precision import without_autocast
 from ..ops.ranks import ALONE
 from ..routing.capacity import CapacityGroup, ceil_of, prune
+from ..routing.logits import picked, ranked_logits
 from ..routing.options import RouterOptions
+from .swipe import swipe
 
-__all__ = ["BaseGate", "DCGate", "GShardGate", "NaiveGate", "NoisyGate", "SwitchGate", "ZeroGate"]
+__all__ = [
+    "BaseGate",
+    "DCGate",
+    "GShardGate",
+    "NaiveGate",
+    "NoisyGate",
+    "SwipeGate",
+    "SwitchGate",
+    "ZeroGate",
+]
 
 _AFTER_TOP_K = RouterOptions(renormalize=True)
 _BEFORE_TOP_K = RouterOptions(renormalize=False)
@@ -45,9 +57,12 @@ class NaiveGate(LinearGate):
     def forward(self, inp: Tensor, return_all_scores: bool = False) -> tuple[Tensor, ...]:
         """With `return_all_scores`, also return all the logits, `[tokens, experts]`."""
         ids, scores, zero = self._route(inp, self.top_k, self._options)
+        self._set_no_loss(zero)
+        return (ids, scores, self.gate(inp)) if return_all_scores else (ids, scores)
+
+    def _set_no_loss(self, zero: Tensor) -> None:
         self.set_loss(zero)
         self._loss_is_unrecorded = False  # It has no gradient to lose.
-        return (ids, scores, self.gate(inp)) if return_all_scores else (ids, scores)
 
 
 class DCGate(NaiveGate):
@@ -106,6 +121,40 @@ class SwitchGate(NaiveGate):
         options = RouterOptions(jitter=self.switch_eps, balance_loss=1.0)
         ids, scores = self._route_and_balance(inp, options, counted_choices=1)
         return self._prune(ids, self._rate(self.capacity) / self.num_expert), scores
+
+
+class SwipeGate(NaiveGate):
+    """In training, each rank receives as many slots as it sends. Nothing is dropped; its loss is 0.
+
+    A token whose rank is full goes to one with room, and takes its best expert there. It never gets
+    an expert twice, so the balance is exact only if `top_k` is at most `num_expert`. In evaluation,
+    and on one rank, this is `NaiveGate`.
+    """
+
+    def __init__(
+        self, d_model: int, num_expert: int, world_size: int, top_k: int = 2, gate_bias: bool = True
+    ) -> None:
+        super().__init__(d_model, num_expert, world_size, top_k, gate_bias)
+
+    def forward(self, inp: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        """The scores are a softmax over the final experts' logits. Every rank must call it."""
+        if not self.training or self.world_size == 1:
+            return super().forward(inp)
+        require_tensors(inp=inp)
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError("SwipeGate trains in dygraph mode only")
+        if inp.ndim != 2:
+            raise ValueError(f"inp must have shape [tokens, d_model], got {list(inp.shape)}")
+        ranks, routed = self._sharing().ranks, self.gate_context.routed
+        ids, logits = ranked_logits(inp, self._arguments(self.top_k, _AFTER_TOP_K), routed)
+        if inp.shape[0] == 0:  # The peers still wait for this rank's counts.
+            swipe(paddle.full([1, self.tot_expert], -1, "int64"), self.top_k, ranks)
+            return super().forward(inp)
+        homes = paddle.where(ids < 0, ids, ids // paddle.full_like(ids, self.num_expert))
+        places = swipe(homes, self.top_k, ranks)
+        self._set_no_loss(paddle.zeros([], logits.dtype))
+        with without_autocast():
+            return picked(ids, places), functional.softmax(picked(logits, places))
 
 
 class NoisyGate(BaseGate):

@@ -13,7 +13,7 @@ from support import to_float64, to_tensor
 from support.ranks import on_ranks
 
 from paddle_moe import incubate
-from paddle_moe.fmoe import FMoETransformerMLP, gates
+from paddle_moe.fmoe import FMoETransformerMLP, balance, gates
 
 LOGITS = np.log([0.4, 0.3, 0.2, 0.1])
 
@@ -188,3 +188,21 @@ def test_a_gates_loss_under_recompute(device):
     assert gate_gradient(recomputed(False)) == gate_gradient(lambda layer, x: layer(x))
     with pytest.raises(Exception, match="pass use_reentrant=False"):
         gate_gradient(recomputed(True))
+
+
+def test_a_swipe_gate_on_one_rank_is_a_naive_one(device):
+    x = tokens(3)
+    swiped, naive = (transparent(kind)(x) for kind in (gates.SwipeGate, gates.NaiveGate))
+    assert [t.tolist() for t in swiped] == [t.tolist() for t in naive]
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [([1, 3, 8], [13**0.5 / 4, 4.5, 2]), ([5], [0, 1, 1]), ([0, 0], [0, 1, 0])],
+)
+def test_balance_metrics(device, counts, expected):
+    names = ["coefficient-variation", "Lmax-over-Lmin", "Lmax-over-Lmean"]
+    for given in (counts, to_tensor(counts)):
+        assert_allclose([balance.metrics[name](given).item() for name in names], expected, 1e-12)
+    with pytest.raises(ValueError, match=r"counts must have shape \[experts\]"):
+        balance.metrics[names[0]]([counts])
