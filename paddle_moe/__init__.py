@@ -7,6 +7,7 @@ from .experts.lora import add_lora, merge_lora
 from .layer import MoE
 from .ops.router import Routing
 from .pretrained import export_pretrained
+from .replay import record_routing, replay_routing
 from .routing.aux_loss import set_aux_loss_scale
 from .routing.monitor import RoutingMonitor, RoutingStats
 from .routing.options import RouterOptions
@@ -30,6 +31,8 @@ __all__ = [
     "ops",
     "paddleformers",
     "parallel",
+    "record_routing",
+    "replay_routing",
     "set_aux_loss_scale",
     "upcycle",
     "update_selection_bias",

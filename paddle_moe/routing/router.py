@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from .._paddle.fleet import Group
 from .._paddle.layers import parameter
-from .._paddle.tensors import beside, dtype_name, has_values
+from .._paddle.tensors import beside, dtype_name, has_values, is_given
 from ..checks import require_choice, require_count, require_layer
 from ..dispatch.layer_plan import LayerPlan, PlannedLayer
 from ..dispatch.placement import Placement
@@ -20,7 +20,11 @@ from ..ops.router import RouterArguments, Routing, route
 from ..ops.weights import Weights
 from .aux_loss import WithAuxLoss
 from .capacity import CapacityGroup, CapacityLimit
+from .global_load import GlobalLoad
+from .logits import handed_out, route_with_logits, with_logits
 from .options import RouterOptions, require_fit, settings_for
+from .stepwise import route_in_steps
+from .tape import Tape
 
 # Running sums of each expert's slots, then of the tokens and of their entropy.
 _TRAINING_TALLY, _EVALUATION_TALLY = "_training_tally", "_evaluation_tally"
@@ -67,7 +71,8 @@ class Router(WithAuxLoss, PlannedLayer):
         self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
         self._capacity_group = CapacityGroup(ranks_of("ep_group", ep_group))
         self._data_groups: tuple[Ranks, ...] | None = None  # Until a plan says, all ranks.
-        self._is_in_a_program = False
+        self.is_in_a_program = False
+        self.tape, self.global_load = Tape(), GlobalLoad()
 
         dtype = paddle.get_default_dtype()
         dtype = "float32" if options.keep_float32 and dtype != "float64" else dtype
@@ -118,10 +123,31 @@ class Router(WithAuxLoss, PlannedLayer):
         With `return_aux`, the result's `aux_loss` is differentiable, for the caller to add to the
         loss. Without, it is detached, and in training mode the backward pass adds its gradient.
         """
-        routing = route(x, self.arguments(x, return_aux), mask, not return_aux)
-        if self.capacity_limit is None:
+        arguments = self.arguments(x, return_aux)
+        forced, record_in = None, None
+        if self.tape.concerns_call():
+            forced, record_in = self.tape.take_turn(x, self._top_k, mask)
+        logits, is_global = None, self._balances_globally and self.training
+        if is_global or is_given(forced):
+            ids, scores, loss, logits = route_in_steps(
+                x, arguments, mask, not return_aux, forced, self.global_load if is_global else None
+            )
+        elif self._options.return_logits:
+            ids, scores, loss, logits = route_with_logits(x, arguments, mask, not return_aux)
+        else:
+            ids, scores, loss = route(x, arguments, mask, not return_aux)
+        if record_in is not None:
+            record_in.append(ids)
+        routing = Routing(ids, scores, loss)
+        if self.capacity_limit is not None:
+            routing = self.capacity_limit.apply(routing, self._find_fixed("_dropped"))
+        if not self._options.return_logits:
             return routing
-        return self.capacity_limit.apply(routing, self._find_fixed("_dropped"))
+        return with_logits(routing, handed_out(logits) if self.training else logits)
+
+    def is_one_operator(self) -> bool:
+        """Say whether the next call's ids and scores need nothing but the router's operator."""
+        return self._options_fit_operator and not self.tape.concerns_call()
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""
@@ -130,7 +156,7 @@ class Router(WithAuxLoss, PlannedLayer):
     def arguments(self, x: Tensor, return_aux: bool) -> RouterArguments:
         """Return what the operators need of this router, for a call on `x`."""
         if not paddle.in_dynamic_mode():
-            self._is_in_a_program = True
+            self.is_in_a_program = True
         training = self.training
         adds_gradient = training and self._has_loss and not return_aux
         return RouterArguments(
@@ -144,6 +170,7 @@ class Router(WithAuxLoss, PlannedLayer):
     def follow_plan(self, plan: LayerPlan) -> None:
         """Called by `parallel.prepare`."""
         self._data_groups, ranks = plan.data_groups, self._capacity_group.ranks
+        self.global_load.sum_over(plan.data_groups)
         if ranks.size > 1:
             batches = [plan.batch_of_rank[rank] for rank in ranks.members]
             self._capacity_group = CapacityGroup(ranks, batches)
@@ -180,7 +207,7 @@ class Router(WithAuxLoss, PlannedLayer):
         bias.add_(self._options.bias_update_rate * direction)
 
     def _warn_if_traced(self) -> None:
-        if self._is_in_a_program:
+        if self.is_in_a_program:
             warnings.warn(
                 "this router is part of a static program or a full_graph trace, which keeps the "
                 "old values: build that again",
@@ -196,6 +223,8 @@ class Router(WithAuxLoss, PlannedLayer):
         self.capacity_limit = None
         if factor is not None:
             self.capacity_limit = CapacityLimit(factor, self.num_experts, self._capacity_group)
+        self._balances_globally = options.balance_over == "global" and options.balance_loss > 0
+        self._options_fit_operator = factor is None and not self._balances_globally
         self._keep_type(options.keep_float32)
 
         if not options.selection_bias:
