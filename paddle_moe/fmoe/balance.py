@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import paddle
 from paddle import Tensor
 
 __all__ = ["metrics"]
 
-Counts = Tensor | Sequence[int]
+Counts: TypeAlias = Tensor | Sequence[int]
 
 
 def _variation(counts: Counts) -> Tensor:

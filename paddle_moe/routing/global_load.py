@@ -48,7 +48,7 @@ class GlobalLoad:
         self._counts = None
 
     def add(self, counts: Tensor) -> Load:
-        """Add a call's float64 counts, on every data rank. A repeat gets what its first pass got."""
+        """Add a call's float64 counts, on every data rank. A repeat gets its first pass's load."""
         if not paddle.in_dynamic_mode():
             raise RuntimeError(
                 "balance_over='global' trains in dygraph mode only, since a static program or a "
