@@ -29,6 +29,7 @@ PLANS = {
     "pp": Plan(dp=2, pp=2, micro_batches=4),
     "pp, experts in one stage": Plan(dp=2, pp=2, micro_batches=2, moe_blocks=1),
     "pp, interleaved": Plan(dp=2, pp=4, micro_batches=4, chunks=2, blocks=8),
+    "global balance": Plan(mp=2, router=(("balance_over", "global"),), **PIPELINE),
     "sharding": Plan(sharding=2),
     "sharding, replicas": Plan(dp=2, sharding=2, ep=2, router=BIASED),
     "own experts": Plan(sharding=4, ep=2, own_experts=True),

@@ -241,6 +241,8 @@ def train_alone(plan):
     plan = plan.alone()
     model = start_model(plan)
     optimizer, rate = new_optimizer(plan, model)
+    if ("balance_over", "global") in plan.router:  # Its sum needs to know where a step ends.
+        optimizer = parallel.prepare(model, optimizer)
     if plan.load:
         parallel.load_checkpoint(plan.load, model, optimizer, skip_frozen=plan.lora)
     losses, norms = [], []
