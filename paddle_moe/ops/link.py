@@ -30,7 +30,8 @@ def linked(x: Tensor, others: Iterable[Tensor]) -> Tensor:
 def refusing_gradients(x: Tensor, reason: str) -> Tensor:
     """Return `x` such that a backward pass that reaches it raises RuntimeError."""
     x = recorded(x.detach())
-    return _LINK(X=x, Others=[x], refusal=reason)["Y"]
+    with paddle.enable_grad():
+        return _LINK(X=x, Others=[x], refusal=reason)["Y"]
 
 
 def recorded(x: Tensor) -> Tensor:
