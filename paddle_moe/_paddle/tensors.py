@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeGuard
 
 import paddle
@@ -29,6 +29,11 @@ def dtype_name(tensor: Tensor) -> str:
     """Return "float32", "bfloat16" and so on."""
     name = convert_dtype(tensor.dtype)
     return "bfloat16" if name == "uint16" else name
+
+
+def sizes_of(tensor: Tensor, axes: Iterable[int]) -> list[int | Tensor]:
+    """Return numbers where they are known. A trace may leave even a weight's sizes open."""
+    return [tensor.shape[a] if tensor.shape[a] >= 0 else paddle.shape(tensor)[a] for a in axes]
 
 
 def has_values(tensor: Tensor) -> bool:

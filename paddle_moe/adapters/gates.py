@@ -106,7 +106,7 @@ class LinearGate(BaseGate):
         return route(x, self._arguments(top_k, options), mask)
 
     def _arguments(self, top_k: int, options: RouterOptions) -> RouterArguments:
-        settings = settings_for(options, top_k, self.training, "auto")
+        settings = settings_for(options, self.tot_expert, top_k, self.training, "auto")
         return RouterArguments(Weights(self.gate.weight, self.gate.bias), settings)
 
     def _route_and_balance(

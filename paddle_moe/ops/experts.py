@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from .._paddle.modes import same_in_every_mode
+from .._paddle.tensors import sizes_of
 from ..checks import require_tensors
 from .library import native
 from .main_grad import main_grad_keys
@@ -97,7 +98,7 @@ def gemm_path(x: Tensor, d_hidden: int, lora_rank: int, gemm: str) -> str:
 def _zero_biases(operands: dict[str, Tensor]) -> dict[str, Tensor]:
     """LoRA's operator always takes biases, since each further operator slows every call."""
     return {
-        bias: paddle.zeros([operands[data].shape[0], operands[data].shape[2]], operands[data].dtype)
+        bias: paddle.zeros(sizes_of(operands[data], (0, 2)), operands[data].dtype)
         for data, bias, *_ in (UP, DOWN)
         if bias not in operands
     }

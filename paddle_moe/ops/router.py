@@ -40,10 +40,16 @@ class Routing(NamedTuple):
 
 
 class RouterSettings:
-    """The fields of custom_ops/bindings/router_settings.h, and whether to multiply in float32."""
+    """The fields of custom_ops/bindings/router_settings.h, and two that stay in Python.
 
-    def __init__(self, *, in_float32: bool, **fields: Any) -> None:
-        self.in_float32, self.jitters = in_float32, fields["jitter"] > 0
+    Attributes:
+        num_experts: A trace may leave the weight's shape open.
+        in_float32: Whether to multiply in that type.
+    """
+
+    def __init__(self, num_experts: int, *, in_float32: bool, **fields: Any) -> None:
+        self.num_experts, self.in_float32 = num_experts, in_float32
+        self.jitters = fields["jitter"] > 0
         self._fields = fields
         self._encoded: dict[int, list[float]] = {}
         self._variants: dict[tuple[tuple[str, Any], ...], RouterSettings] = {}
@@ -59,7 +65,9 @@ class RouterSettings:
         """Return settings that differ in these fields."""
         if (key := tuple(changes.items())) not in self._variants:
             fields = self._fields | changes
-            self._variants[key] = RouterSettings(in_float32=self.in_float32, **fields)
+            self._variants[key] = RouterSettings(
+                self.num_experts, in_float32=self.in_float32, **fields
+            )
         return self._variants[key]
 
     def encoded(self, wanted_grads: int = 0) -> list[float]:

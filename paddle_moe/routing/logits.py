@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor
 
 from .._paddle.modes import in_reentrant_recompute, same_in_every_mode
+from .._paddle.tensors import sizes_of
 from ..ops.link import refusing_gradients
 from ..ops.precision import without_autocast
 from ..ops.router import RouterArguments, Routing, route, with_seed
@@ -36,7 +37,7 @@ def with_logits(routing: Routing, logits: Tensor) -> Routing:
 def ranked_logits(x: Tensor, router: RouterArguments, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return each token's experts, best first, and their logits. Padding has -1 and 0."""
     settings = router.settings.replaced(
-        top_k=router.weights.data.shape[1],
+        top_k=router.settings.num_experts,
         scoring="logits",
         renormalize=False,
         scale=1.0,
@@ -89,7 +90,4 @@ def picked(values: Tensor, columns: Tensor) -> Tensor:
     """From `[..., n]` and `[tokens, k]` indices, return `[..., k]`."""
     columns.stop_gradient = True
     rows = paddle.index_sample(as_rows(values), columns)
-    sizes = [
-        n if n >= 0 else paddle.shape(values)[axis] for axis, n in enumerate(values.shape[:-1])
-    ]
-    return rows.reshape([*sizes, columns.shape[-1]])
+    return rows.reshape([*sizes_of(values, range(values.ndim - 1)), columns.shape[-1]])

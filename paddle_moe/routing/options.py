@@ -90,9 +90,12 @@ def renormalizes(options: RouterOptions, top_k: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def settings_for(options: RouterOptions, top_k: int, training: bool, gemm: str) -> RouterSettings:
+def settings_for(
+    options: RouterOptions, num_experts: int, top_k: int, training: bool, gemm: str
+) -> RouterSettings:
     """Return what the router's operator takes."""
     return RouterSettings(
+        num_experts,
         in_float32=options.keep_float32,
         top_k=top_k,
         scoring=options.scoring,

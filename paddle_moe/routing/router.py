@@ -218,8 +218,9 @@ class Router(WithAuxLoss, PlannedLayer):
         """Work out all that follows from the options, so that a call need not."""
         options, factor = self._options, self._options.capacity_factor
         self._has_loss = options.balance_loss + options.z_loss > 0
-        self._training_settings = settings_for(options, self._top_k, True, self._gemm)
-        self._evaluation_settings = settings_for(options, self._top_k, False, self._gemm)
+        sizes = self.num_experts, self._top_k
+        self._training_settings = settings_for(options, *sizes, True, self._gemm)
+        self._evaluation_settings = settings_for(options, *sizes, False, self._gemm)
         self.capacity_limit = None
         if factor is not None:
             self.capacity_limit = CapacityLimit(factor, self.num_experts, self._capacity_group)

@@ -58,6 +58,15 @@ def test_traced(full_graph):
         check(router, call, "float32", 1e-5)
 
 
+def test_tracing_layers_of_several_sizes():
+    """Paddle 3 then takes even the number of experts for unknown."""
+    for num_experts in (4, 6, 8):
+        moe = MoE(WIDTH, 4, num_experts, 2, router=RouterOptions(return_logits=True))
+        x = to_tensor(X, "float32")
+        expected = to_float64(moe(x))
+        assert_close(paddle.jit.to_static(moe, full_graph=False)(x), expected, 1e-6)
+
+
 def test_in_a_static_program():
     with static_program("cpu") as run:
         router = Router(WIDTH, EXPERTS, TOP_K, options=RouterOptions(return_logits=True))

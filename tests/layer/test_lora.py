@@ -98,6 +98,12 @@ def test_other_ways_of_running(plain_backend, way, bias):
     case.check(results)
 
 
+def test_tracing_layers_of_several_sizes(plain_backend):
+    for size in (8, 16, 24, 32):
+        case = LoraCase(plain_backend, size, (size, size + 8, size // 2, 2), bias=False)
+        case.check(case.step(paddle.jit.to_static(case.moe, full_graph=False)))
+
+
 def test_a_saved_model_keeps_its_adapters(plain_backend, tmp_path):
     case, path = LoraCase(plain_backend), str(tmp_path / "moe")
     paddle.jit.save(case.moe, path, input_spec=[paddle.static.InputSpec([None, 32])])
