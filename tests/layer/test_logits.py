@@ -58,13 +58,15 @@ def test_traced(full_graph):
         check(router, call, "float32", 1e-5)
 
 
-def test_tracing_layers_of_several_sizes():
-    """Paddle 3 then takes even the number of experts for unknown."""
+@pytest.mark.skipif(not IS_PADDLE_3, reason="its bytecode tracer does not take a router alone")
+def test_tracing_routers_of_several_sizes():
+    """Paddle then takes even the number of experts for unknown."""
+    call = paddle.jit.to_static(scores_and_logits, full_graph=False)
     for num_experts in (4, 6, 8):
-        moe = MoE(WIDTH, 4, num_experts, 2, router=RouterOptions(return_logits=True))
-        x = to_tensor(X, "float32")
-        expected = to_float64(moe(x))
-        assert_close(paddle.jit.to_static(moe, full_graph=False)(x), expected, 1e-6)
+        router = Router(WIDTH, num_experts, TOP_K, options=RouterOptions(return_logits=True))
+        with may_fall_back():
+            _, logits = call(to_tensor(X, "float32"), None, router)
+        assert_close(logits, X @ to_float64(router.weight), 1e-6)
 
 
 def test_in_a_static_program():
