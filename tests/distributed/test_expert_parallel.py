@@ -20,6 +20,7 @@ from support.ranks import on_ranks
 
 import reference
 from paddle_moe import Experts, MoE, RouterOptions, parallel
+from paddle_moe._paddle.modes import IS_PADDLE_3
 from paddle_moe.ops.library import native
 
 SIZES = (32, 48, 8, 3)
@@ -214,6 +215,8 @@ def into_main_grad(backend, frozen):
 def test_weight_gradients_go_straight_into_main_grad(backend, frozen):
     if backend.dtype == "float64":
         pytest.skip("main_grad is float32")
+    if backend[:2] == ("cpu", "bfloat16") and not IS_PADDLE_3:
+        pytest.skip("fleet's hook needs a sum of bfloat16, which its CPU lacks")
     case, trained = into_main_grad(backend, frozen)
     weight = case.parameters["down_weight"]
     case.backward(case.moe(case.x))
