@@ -3,9 +3,10 @@
 A CPU wheel's headers will do. The result is thrown away, since that wheel could not load it.
 """
 
+import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import ninja
@@ -21,6 +22,9 @@ ARCHS = (75, 80, 90, 100, 120)
 def main(first: str, *others: str) -> None:
     """Build and link all of it once. For further Paddles, compile what their CPU builds do not."""
     with tempfile.TemporaryDirectory() as workshop:
+        # Only an optimised build of these shows whether ptxas has to serialise their products.
+        build(Path(first), Path(workshop), objects_of(SOURCES.glob("kernels/sm90/*.cu")))
+        os.environ["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"  # Twice as quick, or more.
         build(Path(first), Path(workshop))
         for folder in others:
             build(Path(folder), Path(workshop), where_paddle_meets_cuda())
@@ -36,11 +40,16 @@ def build(paddle: Path, workshop: Path, outputs: Sequence[str] = ()) -> None:
 
 def where_paddle_meets_cuda() -> list[str]:
     """Return the objects of the bindings that have CUDA code of their own."""
-    return [
-        str(source.relative_to(SOURCES).with_suffix(".o"))
+    return objects_of(
+        source
         for source in (*SOURCES.glob("bindings/**/*.cc"), *SOURCES.glob("comm/*.cc"))
         if source.parent.name == "cuda" or "PADDLE_MOE_WITH_CUDA" in source.read_text("utf-8")
-    ]
+    )
+
+
+def objects_of(sources: Iterable[Path]) -> list[str]:
+    """Return their names in the recipe."""
+    return [str(source.relative_to(SOURCES).with_suffix(".o")) for source in sources]
 
 
 if __name__ == "__main__":
