@@ -120,8 +120,7 @@ std::unique_ptr<Transport> Open(const Device& device, int group_id) {
 
 }  // namespace
 
-Connection::Connection(const Call& call, const char* name, const Tensor& first)
-    : device_(name, OnGroupsDevice(first, call.attribute<int>("group_id"))),
-      transport_(Open(device_, call.attribute<int>("group_id"))) {}
+Connection::Connection(int group_id, const char* name, const Tensor& first)
+    : device_(name, OnGroupsDevice(first, group_id)), transport_(Open(device_, group_id)) {}
 
 }  // namespace paddle_moe

@@ -64,7 +64,9 @@ inline const Names kGroupAttributes{"group_id: int", "ring_id: int"};
 class Connection {
  public:
   // It runs where `first` is, unless that is empty: Paddle may leave such a tensor on the CPU.
-  Connection(const Call& call, const char* name, const Tensor& first);
+  Connection(int group_id, const char* name, const Tensor& first);
+  Connection(const Call& call, const char* name, const Tensor& first)
+      : Connection(call.attribute<int>("group_id"), name, first) {}
 
   const Device& device() const { return device_; }
   Transport& transport() const { return *transport_; }

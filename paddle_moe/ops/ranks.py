@@ -83,14 +83,14 @@ class GroupOperator:
 
     def __call__(self, group_id: int, **arguments: Any) -> dict[str, Tensor]:
         """As for `Operator`."""
-        _connect(group_id)
+        connect(group_id)
         # The `ring_id` names no group, so that Paddle leaves the operator on its own stream.
         return self._operator(**arguments, group_id=group_id, ring_id=_NO_GROUP)
 
 
 @functools.cache
-def _connect(group_id: int) -> None:
-    # A group gets its NCCL communicator from its first collective.
+def connect(group_id: int) -> None:
+    """Give a group its NCCL communicator, which comes with its first collective."""
     if group_id != _NO_GROUP and dist.get_group(group_id).backend.upper() == "NCCL":
         with eagerly():
             dist.all_reduce(paddle.to_tensor([0]), group=dist.get_group(group_id))
