@@ -196,6 +196,12 @@ class Device {
   const paddle::Place& place() const { return place_; }
 #ifdef PADDLE_MOE_WITH_CUDA
   void* stream() const { return gpu_.stream; }
+  void UseStream(void* stream) { gpu_.stream = stream; }
+  void LeaveFree(int32_t multiprocessors) const { gpu_.spare_multiprocessors = multiprocessors; }
+#else
+  void* stream() const { return nullptr; }
+  void UseStream(void*) {}
+  void LeaveFree(int32_t) const {}
 #endif
 
  private:
@@ -214,7 +220,7 @@ class Device {
   mutable Tensors copies_;
 #ifdef PADDLE_MOE_WITH_CUDA
   std::optional<GpuScope> scope_;
-  Gpu gpu_;
+  mutable Gpu gpu_{};
   mutable Tensors scratch_;
 #endif
 };

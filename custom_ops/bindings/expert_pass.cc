@@ -27,6 +27,50 @@ int32_t* ExpertPass::row_tokens() const {
 }
 
 Tensor ExpertPass::Forward(const Shape& shape) const {
+  Sort();
+  const ForwardRows rows = NewForwardRows();
+  RunExperts(rows);
+  const Tensor y = device_.Empty(shape, weights_.dtype);
+  device_.Launch(SumOverSlots(rows.outputs, /*is_scored=*/true, Data(y)));
+  return y;
+}
+
+void ExpertPass::Backward(const void* y_grad, const ExpertGrads& grads,
+                          const ThroughScores& through_scores) const {
+  BackwardRows rows = NewBackwardRows();
+  LoraPass down_lora = Lora(weights_.down), up_lora = Lora(weights_.up);
+  BackpropDown(y_grad, rows, down_lora);
+  if (grads.scores) ScoreGradients(y_grad, rows, grads.scores);
+  DownGradients(y_grad, rows, down_lora, grads.down);
+  rows.room.reset();
+  const Tensor x_grad_so_far = through_scores ? through_scores() : Tensor();
+  UpGradients(rows, up_lora, grads.up);
+  if (!grads.x) return;
+  const Tensor x_grad_rows = NewRows(weights_.d_model);
+  BackpropUp(rows, up_lora, Data(x_grad_rows));
+  Combine sum = SumOverSlots(Data(x_grad_rows), /*is_scored=*/false, grads.x);
+  sum.addend = Data(x_grad_so_far);
+  device_.Launch(sum);
+}
+
+ExpertPass ExpertPass::Only(const int32_t* offsets) const {
+  ExpertPass part = *this;
+  part.groups_.offsets = offsets;
+  return part;
+}
+
+Combine ExpertPass::SumOverSlots(const void* rows, bool is_scored, void* output) const {
+  return {.dtype = dtype_,
+          .num_tokens = batch_.num_slots / batch_.top_k,
+          .top_k = batch_.top_k,
+          .width = weights_.d_model,
+          .rows = rows,
+          .slot_rows = slot_rows(),
+          .scores = is_scored ? batch_.scores : nullptr,
+          .output = output};
+}
+
+void ExpertPass::Sort() const {
   const bool is_wide = dtype_ == DType::kFloat64;
   device_.Launch(SortSlots{.slots = slots(),
                            .top_k = batch_.top_k,
@@ -35,42 +79,32 @@ Tensor ExpertPass::Forward(const Shape& shape) const {
                            .slot_rows = slot_rows(),
                            .scores = {batch_.scores, is_wide},
                            .row_scores = {row_scores(), is_wide}});
-  const auto [room, rows, activated] =
-      device_.EmptyPair(RowsBytes(weights_.d_model), RowsBytes(weights_.d_hidden));
-  ProjectUp(kept_.pre_activation, activated);
-  LoraPass lora = Lora(weights_.down);
-  device_.Launch(
-      Project{.dtype = dtype_,
-              .groups = groups(),
-              .input = {activated, weights_.d_hidden},
-              .weights = {weights_.down.weight, weights_.d_model},
-              .low_rank = lora.ForwardTerm({activated, weights_.d_hidden}, weights_.d_model),
-              .bias = weights_.down.bias,
-              .output = rows});
-  const Tensor y = device_.Empty(shape, weights_.dtype);
-  SumOverSlots(rows, batch_.scores, nullptr, Data(y));
-  return y;
 }
 
-void ExpertPass::Backward(const void* y_grad, const ExpertGrads& grads,
-                          const ThroughScores& through_scores) const {
-  Tensor recomputed;
-  void* pre_activation = kept_.pre_activation;
-  if (!pre_activation) {
-    recomputed = NewRows(weights_.d_up());
-    pre_activation = Data(recomputed);
-    ProjectUp(pre_activation, Data(NewRows(weights_.d_hidden)));
-  }
-  const Tensor pre_activation_grads = BackpropDown(ByToken(y_grad), pre_activation, grads);
-  const Tensor x_grad_so_far = through_scores ? through_scores() : Tensor();
-  BackpropUp({Data(pre_activation_grads), weights_.d_up()}, Data(x_grad_so_far), grads);
+ForwardRows ExpertPass::NewForwardRows() const {
+  const auto [room, outputs, activated] =
+      device_.EmptyPair(RowsBytes(weights_.d_model), RowsBytes(weights_.d_hidden));
+  return {room, activated, outputs};
+}
+
+void ExpertPass::RunExperts(const ForwardRows& rows) const {
+  ProjectUp(kept_.pre_activation, rows.activated);
+  const Rows activated{rows.activated, weights_.d_hidden};
+  LoraPass lora = Lora(weights_.down);
+  device_.Launch(Project{.dtype = dtype_,
+                         .groups = groups_,
+                         .input = activated,
+                         .weights = {weights_.down.weight, weights_.d_model},
+                         .low_rank = lora.ForwardTerm(activated, weights_.d_model),
+                         .bias = weights_.down.bias,
+                         .output = rows.outputs});
 }
 
 void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
   LoraPass lora = Lora(weights_.up);
   device_.Launch(ProjectAndActivate{
       .dtype = dtype_,
-      .groups = groups(),
+      .groups = groups_,
       .input = ByToken(batch_.x),
       .weights = {weights_.up.weight, weights_.d_up()},
       .low_rank = lora.ForwardTerm(ByToken(batch_.x), weights_.d_up(), kept_.narrowed_x),
@@ -80,91 +114,88 @@ void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
       .activated = activated});
 }
 
-Tensor ExpertPass::BackpropDown(Rows y_grads, const void* pre_activation,
-                                const ExpertGrads& grads) const {
-  const int32_t num_parts = CeilDiv(weights_.d_hidden, kScorePartWidth);
+BackwardRows ExpertPass::NewBackwardRows() const {
+  Tensor recomputed;
+  if (!kept_.pre_activation) {
+    recomputed = NewRows(weights_.d_up());
+    ProjectUp(Data(recomputed), Data(NewRows(weights_.d_hidden)));
+  }
   const Tensor pre_activation_grads = NewRows(weights_.d_up());
   const auto [room, scored_activated, score_grad_parts] =
       device_.EmptyPair(RowsBytes(weights_.d_hidden),
-                        phi::SizeOf(Widened(weights_.dtype)) * batch_.num_rows * num_parts);
-  LoraPass lora = Lora(weights_.down);
-  device_.Launch(
-      BackpropActivation{.dtype = dtype_,
-                         .groups = groups(),
-                         .output_grads = y_grads,
-                         .weights = {weights_.down.weight, weights_.d_hidden, /*transposed=*/true},
-                         .low_rank = lora.BackwardTerm(y_grads, weights_.d_hidden),
-                         .activation = weights_.activation,
-                         .pre_activation = pre_activation,
-                         .row_scores = row_scores(),
-                         .pre_activation_grads = Data(pre_activation_grads),
-                         .scored_activated = scored_activated,
-                         .score_grad_parts = score_grad_parts});
-  if (grads.scores) {
-    device_.Launch(ScoreGradient{.dtype = dtype_,
-                                 .slots = slots(),
-                                 .top_k = batch_.top_k,
-                                 .slot_rows = slot_rows(),
-                                 .parts = score_grad_parts,
-                                 .num_parts = num_parts,
-                                 .output_grads = {y_grads.data, weights_.d_model},
-                                 .bias = weights_.down.bias,
-                                 .score_grads = grads.scores});
-  }
-  if (grads.down.bias) {
-    device_.Launch(BiasGradient{dtype_, groups(), y_grads, row_scores(), grads.down.bias});
-  }
-  if (grads.down.weight) {
-    device_.Launch(WeightGradient{.dtype = dtype_,
-                                  .groups = groups(),
-                                  .tokens = y_grads,
-                                  .rows = {scored_activated, weights_.d_hidden},
-                                  .output = grads.down.weight,
-                                  .transposed = true,
-                                  .adds = grads.down.adds_to_weight});
-  }
-  lora.Gradients({scored_activated, weights_.d_hidden}, y_grads, grads.down);
-  return pre_activation_grads;
+                        phi::SizeOf(Widened(weights_.dtype)) * batch_.num_rows * NumScoreParts());
+  return {recomputed, pre_activation_grads, room, scored_activated, score_grad_parts};
 }
 
-void ExpertPass::BackpropUp(Rows pre_activation_grads, const void* x_grad_so_far,
-                            const ExpertGrads& grads) const {
-  if (grads.up.weight) {
+void ExpertPass::BackpropDown(const void* y_grad, const BackwardRows& rows, LoraPass& lora) const {
+  device_.Launch(BackpropActivation{
+      .dtype = dtype_,
+      .groups = groups_,
+      .output_grads = ByToken(y_grad),
+      .weights = {weights_.down.weight, weights_.d_hidden, /*transposed=*/true},
+      .low_rank = lora.BackwardTerm(ByToken(y_grad), weights_.d_hidden),
+      .activation = weights_.activation,
+      .pre_activation = kept_.pre_activation ? kept_.pre_activation : Data(rows.recomputed),
+      .row_scores = row_scores(),
+      .pre_activation_grads = Data(rows.pre_activation_grads),
+      .scored_activated = rows.scored_activated,
+      .score_grad_parts = rows.score_grad_parts});
+}
+
+void ExpertPass::BackpropUp(const BackwardRows& rows, LoraPass& lora, void* x_grad_rows) const {
+  const Rows pre_activation_grads{Data(rows.pre_activation_grads), weights_.d_up()};
+  device_.Launch(Project{.dtype = dtype_,
+                         .groups = groups_,
+                         .input = pre_activation_grads,
+                         .weights = {weights_.up.weight, weights_.d_model, /*transposed=*/true},
+                         .low_rank = lora.BackwardTerm(pre_activation_grads, weights_.d_model),
+                         .output = x_grad_rows});
+}
+
+void ExpertPass::ScoreGradients(const void* y_grad, const BackwardRows& rows,
+                                void* score_grads) const {
+  device_.Launch(ScoreGradient{.dtype = dtype_,
+                               .slots = slots(),
+                               .top_k = batch_.top_k,
+                               .slot_rows = slot_rows(),
+                               .parts = rows.score_grad_parts,
+                               .num_parts = NumScoreParts(),
+                               .output_grads = {y_grad, weights_.d_model},
+                               .bias = weights_.down.bias,
+                               .score_grads = score_grads});
+}
+
+void ExpertPass::DownGradients(const void* y_grad, const BackwardRows& rows, LoraPass& lora,
+                               const ProductGrads& grads) const {
+  const Rows y_grads = ByToken(y_grad), scored_activated{rows.scored_activated, weights_.d_hidden};
+  if (grads.bias) device_.Launch(BiasGradient{dtype_, groups_, y_grads, row_scores(), grads.bias});
+  if (grads.weight) {
     device_.Launch(WeightGradient{.dtype = dtype_,
-                                  .groups = groups(),
+                                  .groups = groups_,
+                                  .tokens = y_grads,
+                                  .rows = scored_activated,
+                                  .output = grads.weight,
+                                  .transposed = true,
+                                  .adds = grads.adds_to_weight});
+  }
+  lora.Gradients(scored_activated, y_grads, grads);
+}
+
+void ExpertPass::UpGradients(const BackwardRows& rows, LoraPass& lora,
+                             const ProductGrads& grads) const {
+  const Rows pre_activation_grads{Data(rows.pre_activation_grads), weights_.d_up()};
+  if (grads.weight) {
+    device_.Launch(WeightGradient{.dtype = dtype_,
+                                  .groups = groups_,
                                   .tokens = ByToken(batch_.x),
                                   .rows = pre_activation_grads,
-                                  .output = grads.up.weight,
-                                  .adds = grads.up.adds_to_weight,
-                                  .row_sums = grads.up.bias});
-  } else if (grads.up.bias) {
-    device_.Launch(BiasGradient{dtype_, groups(), pre_activation_grads, nullptr, grads.up.bias});
+                                  .output = grads.weight,
+                                  .adds = grads.adds_to_weight,
+                                  .row_sums = grads.bias});
+  } else if (grads.bias) {
+    device_.Launch(BiasGradient{dtype_, groups_, pre_activation_grads, nullptr, grads.bias});
   }
-  LoraPass lora = Lora(weights_.up);
-  lora.Gradients(ByToken(batch_.x), pre_activation_grads, grads.up, kept_.narrowed_x);
-  if (grads.x) {
-    const Tensor rows = NewRows(weights_.d_model);
-    device_.Launch(Project{.dtype = dtype_,
-                           .groups = groups(),
-                           .input = pre_activation_grads,
-                           .weights = {weights_.up.weight, weights_.d_model, /*transposed=*/true},
-                           .low_rank = lora.BackwardTerm(pre_activation_grads, weights_.d_model),
-                           .output = Data(rows)});
-    SumOverSlots(Data(rows), nullptr, x_grad_so_far, grads.x);
-  }
-}
-
-void ExpertPass::SumOverSlots(const void* rows, const void* scores, const void* addend,
-                              void* output) const {
-  device_.Launch(Combine{.dtype = dtype_,
-                         .num_tokens = batch_.num_slots / batch_.top_k,
-                         .top_k = batch_.top_k,
-                         .width = weights_.d_model,
-                         .rows = rows,
-                         .slot_rows = slot_rows(),
-                         .scores = scores,
-                         .addend = addend,
-                         .output = output});
+  lora.Gradients(ByToken(batch_.x), pre_activation_grads, grads, kept_.narrowed_x);
 }
 
 }  // namespace paddle_moe

@@ -37,6 +37,22 @@ struct ExpertGrads {
 // Called once the scores have their gradients. Returns what x's gradient gets by way of those.
 using ThroughScores = std::function<Tensor()>;
 
+// What passes from one product of the forward pass to the next, and from that to the combine.
+struct ForwardRows {
+  Tensor room;
+  void* activated;  // [rows, N]
+  void* outputs;    // [rows, D]
+};
+
+// What the backward pass of the down product leaves for those that follow.
+struct BackwardRows {
+  Tensor recomputed;            // The pre-activation, unless it was kept.
+  Tensor pre_activation_grads;  // [rows, parts * N]
+  Tensor room;                  // Of the next two.
+  void* scored_activated;       // [rows, N]
+  void* score_grad_parts;
+};
+
 class ExpertPass {
  public:
   ExpertPass(const Device& device, const ExpertWeights& weights, const Batch& batch,
@@ -45,7 +61,8 @@ class ExpertPass {
         weights_(weights),
         batch_(batch),
         kept_(kept),
-        dtype_(device.LayerType(weights.dtype)) {}
+        dtype_(device.LayerType(weights.dtype)),
+        groups_{offsets(), weights.num_experts, batch.num_rows} {}
 
   // Fills what is kept, and returns y.
   Tensor Forward(const Shape& shape) const;
@@ -54,29 +71,46 @@ class ExpertPass {
   void Backward(const void* y_grad, const ExpertGrads& grads,
                 const ThroughScores& through_scores = {}) const;
 
+  // The stages of those two follow, for a caller that takes the experts a few at a time.
+
+  const ExpertWeights& weights() const { return weights_; }
+  Groups groups() const { return groups_; }
+  // The same pass over some of the groups: `offsets` leaves the others empty.
+  ExpertPass Only(const int32_t* offsets) const;
+  // One serves all the stages of its product, which then share its work.
+  LoraPass Lora(const ProductOperands& operands) const {
+    return {device_, weights_.dtype, groups_, operands};
+  }
+  Tensor NewRows(int32_t width) const {
+    return device_.Empty({batch_.num_rows, width}, weights_.dtype);
+  }
+  Combine SumOverSlots(const void* rows, bool is_scored, void* output) const;
+
+  void Sort() const;
+  ForwardRows NewForwardRows() const;
+  void RunExperts(const ForwardRows& rows) const;
+
+  BackwardRows NewBackwardRows() const;
+  void BackpropDown(const void* y_grad, const BackwardRows& rows, LoraPass& lora) const;
+  void BackpropUp(const BackwardRows& rows, LoraPass& lora, void* x_grad_rows) const;
+  void ScoreGradients(const void* y_grad, const BackwardRows& rows, void* score_grads) const;
+  void DownGradients(const void* y_grad, const BackwardRows& rows, LoraPass& lora,
+                     const ProductGrads& grads) const;
+  void UpGradients(const BackwardRows& rows, LoraPass& lora, const ProductGrads& grads) const;
+
  private:
   void ProjectUp(void* pre_activation, void* activated) const;
-  Tensor BackpropDown(Rows y_grads, const void* pre_activation, const ExpertGrads& grads) const;
-  void BackpropUp(Rows pre_activation_grads, const void* x_grad_so_far,
-                  const ExpertGrads& grads) const;
-  void SumOverSlots(const void* rows, const void* scores, const void* addend, void* output) const;
 
   void* row_scores() const { return kept_.layout; }
   int32_t* row_tokens() const;
   int32_t* slot_rows() const { return row_tokens() + batch_.num_rows; }
   int32_t* offsets() const { return slot_rows() + batch_.num_slots; }
 
-  Tensor NewRows(int32_t width) const {
-    return device_.Empty({batch_.num_rows, width}, weights_.dtype);
-  }
   int64_t RowsBytes(int64_t width) const {
     return batch_.num_rows * width * phi::SizeOf(weights_.dtype);
   }
   Slots slots() const { return {batch_.ids, batch_.num_slots, weights_.num_experts}; }
-  Groups groups() const { return {offsets(), weights_.num_experts, batch_.num_rows}; }
-  LoraPass Lora(const ProductOperands& operands) const {
-    return {device_, weights_.dtype, groups(), operands};
-  }
+  int32_t NumScoreParts() const { return CeilDiv(weights_.d_hidden, kScorePartWidth); }
   Rows ByToken(const void* tokens) const { return {tokens, weights_.d_model, row_tokens()}; }
 
   const Device& device_;
@@ -84,6 +118,7 @@ class ExpertPass {
   Batch batch_;
   Kept kept_;
   DType dtype_;
+  Groups groups_;
 };
 
 }  // namespace paddle_moe

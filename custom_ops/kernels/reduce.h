@@ -17,6 +17,8 @@ struct Combine {
   const void* scores;            // [T, K]; null means 1
   const void* addend = nullptr;  // [T, width]; optional
   void* output;                  // [T, width]
+  // [T]; optional. The token that each row of the output sums, among any number of them.
+  const int32_t* tokens = nullptr;
 };
 
 // output[group] = sum of score * row over the group.

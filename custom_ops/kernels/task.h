@@ -33,6 +33,7 @@ struct Gpu {
   void* stream;
   GemmBackend backend;
   std::function<void*(size_t)> allocate;  // The memory lasts until the stream has used it.
+  int32_t spare_multiprocessors = 0;      // A persistent kernel leaves these to other streams.
 
   template <typename T>
   T* Scratch(int64_t count) const {
@@ -60,7 +61,7 @@ struct EitherArray {
 using Integers = EitherArray<int32_t, int64_t>;
 using Reals = EitherArray<float, double>;
 
-// Consecutive runs of rows. Their lengths stay on the device.
+// Consecutive runs of rows. Their lengths stay on the device. No row outside them is written.
 struct Groups {
   const int32_t* offsets;  // [count + 1]; null cuts all the rows into `count` even runs.
   int32_t count;

@@ -21,11 +21,12 @@ void AddScored(const Element* row, int32_t width, const void* scores, int64_t at
 template <typename Element, typename Real = RealOf<Element>>
 void SumSlots(const Combine& task) {
   AsReals<Element> sums;
-  for (int64_t token = 0; token < task.num_tokens; ++token) {
-    Element* output = RowOf<Element>(task.output, token, task.width);
+  for (int64_t place = 0; place < task.num_tokens; ++place) {
+    const int64_t token = task.tokens ? task.tokens[place] : place;
+    Element* output = RowOf<Element>(task.output, place, task.width);
     Real* sum = sums.RoomFor(output, task.width);
     std::fill_n(sum, task.width, Real{0});
-    if (task.addend) std::copy_n(RowOf<Element>(task.addend, token, task.width), task.width, sum);
+    if (task.addend) std::copy_n(RowOf<Element>(task.addend, place, task.width), task.width, sum);
     for (int64_t slot = token * task.top_k; slot < (token + 1) * task.top_k; ++slot) {
       const int32_t row = task.slot_rows[slot];
       if (row < 0) continue;

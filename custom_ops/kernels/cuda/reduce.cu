@@ -18,13 +18,14 @@ __device__ void AddScored(const Pack<T>& pack, float score, Floats& sum) {
 template <typename T, bool kAligned>
 __global__ void SumSlots(Combine task) {
   const int packs = CeilDiv(task.width, kPackSize);
-  const int64_t token = ThreadIndex() / packs;
+  const int64_t place = ThreadIndex() / packs;
   const int column = ThreadIndex() % packs * kPackSize;
   PdlTriggerThenWait();
-  if (token >= task.num_tokens) return;
+  if (place >= task.num_tokens) return;
+  const int64_t token = task.tokens ? task.tokens[place] : place;
   const T* rows = static_cast<const T*>(task.rows) + column;
   const float* all_scores = static_cast<const float*>(task.scores);
-  const int64_t at = token * task.width + column;
+  const int64_t at = place * task.width + column;
   const Extent<kAligned> extent{task.width - column};
   const Pack<T> addend = extent.If(task.addend).Load(static_cast<const T*>(task.addend) + at);
 
