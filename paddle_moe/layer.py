@@ -26,6 +26,7 @@ from .ops.precision import added
 from .pretrained import load_block
 from .routing.aux_loss import WithAuxLoss
 from .routing.options import RouterOptions
+from .routing.peers import Peers, mean_over_context
 from .routing.router import Router
 
 Compute = Callable[[Batch], Tensor]
@@ -90,7 +91,7 @@ class MoE(WithAuxLoss, PlannedLayer):
         self.shared = None
         if shared is not None:
             self.shared = SharedExpert(d_model, shared, activation, bias, gemm)
-        self._split = TokenSplit()
+        self._split, self._peers = TokenSplit(), Peers()
         if isinstance(router, Router) and router.top_k != top_k:
             raise ValueError(f"top_k is {top_k}, but the router chooses {router.top_k} experts")
         _require_fit(self.router, self.experts)
@@ -140,11 +141,10 @@ class MoE(WithAuxLoss, PlannedLayer):
         mask = _checked_mask(return_aux, mask)
         _require_fit(router, experts)
         dispatcher, weights, compute = _steps_of(experts)
-        whole_mask, own_mask = split.masks(mask)
-        ids, scores, aux_loss = self._route(split.gather(x), return_aux, whole_mask)
+        ids, scores, aux_loss = self._route_share(x, return_aux, mask)
         tokens = split.share_of_input(x)
-        started = dispatcher.start(Batch(tokens, split.share(ids), split.share(scores)), weights)
-        shared = None if self.shared is None else self.shared(tokens, own_mask)
+        started = dispatcher.start(Batch(tokens, ids, scores), weights)
+        shared = None if self.shared is None else self.shared(tokens, split.own_mask(mask))
         arrived = dispatcher.finish(started)
         y = dispatcher.combine(compute(arrived), arrived)
         y = split.restore(added(y, shared) if is_given(shared) else y, x)
@@ -157,6 +157,16 @@ class MoE(WithAuxLoss, PlannedLayer):
     def follow_plan(self, plan: LayerPlan) -> None:
         """Called by `parallel.prepare`."""
         self._split = plan.token_split
+        self._peers = Peers(context=plan.context, averages_context=plan.averages_context)
+
+    def _route_share(self, x: Tensor, return_aux: bool, mask: Tensor | None) -> tuple[Tensor, ...]:
+        """Return the ids and scores of this rank's tokens, and the loss of all."""
+        router, split = self.router, self._split
+        if isinstance(router, Router) and router.can_route_a_share():
+            ids, scores, aux_loss = router.route_share(x, return_aux, mask)
+            return split.share_of_input(ids), split.share_of_input(scores), aux_loss
+        ids, scores, aux_loss = self._route(split.gather(x), return_aux, split.whole_mask(mask))
+        return split.share(ids), split.share(scores), aux_loss
 
     def _route(self, x: Tensor, return_aux: bool, mask: Tensor | None) -> tuple[Tensor, ...]:
         router = self.router
@@ -173,6 +183,8 @@ class MoE(WithAuxLoss, PlannedLayer):
             raise TypeError("router must return (ids, scores) or (ids, scores, aux_loss)")
         ids, scores, aux_loss = (*decision, paddle.zeros([]))[:3]
         require_tensors(ids=ids, scores=scores, aux_loss=aux_loss)
+        if len(decision) == 3 and self._peers.has_context:
+            aux_loss = mean_over_context(aux_loss, self._peers)
         if is_given(mask):
             ids = paddle.where(mask.unsqueeze(-1), ids, paddle.full_like(ids, -1))
         if self.training and not return_aux and not aux_loss.stop_gradient:

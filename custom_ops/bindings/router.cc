@@ -2,6 +2,8 @@
 // registered with a bias and without.
 #include "bindings/router.h"
 
+#include "bindings/router_peers.h"
+
 namespace paddle_moe {
 namespace {
 
@@ -87,7 +89,10 @@ Tensors Forward(const Call& call) {
   const Tensor counts =
       device.EmptyIf(pass.NeedsStatistics(), {gating.NumCounts()}, DataType::INT32);
   const Tensor loss = device.Empty({}, wide);
-  pass.Forward({Data<int64_t>(ids), Data(scores), Data(logits), Data<int32_t>(counts), Data(loss)});
+  RouterPeers(device, call, SettingsOf(call))
+      .Forward(pass,
+               {Data<int64_t>(ids), Data(scores), Data(logits), Data<int32_t>(counts), Data(loss)},
+               counts);
   return {ids, scores, loss, logits, counts};
 }
 
@@ -108,10 +113,12 @@ Tensors Backward(const Call& call) {
     loss_grad = {ReadGradient(device, "the gradient of the loss", call.tensor("Loss@GRAD")),
                  call.dtype("Loss@GRAD") == DataType::FLOAT64};
   }
-  ReadRouter(device, call)
+  const RouterPeers peers(device, call, SettingsOf(call));
+  ReadRouter(device, call, peers.LossFactorInBackward())
       .Backward(decision,
                 ReadGradient(device, "the gradient of the scores", call.tensor("Scores@GRAD")),
                 loss_grad, {GradsOf(grads, kRouter), grads.Of("X")});
+  peers.SumParameterGradients(grads);
   return grads.tensors();
 }
 
@@ -154,7 +161,7 @@ Device RouterDevice(const Call& call) {
   return {"x", call.tensor("X"), SettingsOf(call).gemm, &call.tensor(kRouter.weight)};
 }
 
-RouterPass ReadRouter(const Device& device, const Call& call) {
+RouterPass ReadRouter(const Device& device, const Call& call, float loss_factor) {
   const RouterSettings settings = SettingsOf(call);
   const Shape slots = CheckShapes(call, settings);
   CheckTypes(call);
@@ -170,7 +177,8 @@ RouterPass ReadRouter(const Device& device, const Call& call) {
       .tally = device.Read<double>("the running statistics", call.optional("Tally")),
       .loss_scale = ReadLossScale(device, call),
       .seed = ReadSeed(device, call),
-      .jitter = settings.jitter};
+      .jitter = settings.jitter,
+      .part = settings.part};
   const int32_t num_tokens = NumElements(slots) / settings.top_k;
   const bool has_sequences = settings.balance_by_sequence && slots.size() > 1;
   const Gating gating{.dtype = device.LayerType(x.dtype()),
@@ -182,8 +190,8 @@ RouterPass ReadRouter(const Device& device, const Call& call) {
                       .scale = settings.scale,
                       .num_groups = settings.num_groups,
                       .top_groups = settings.top_groups,
-                      .balance_weight = settings.balance_loss,
-                      .z_weight = settings.z_loss,
+                      .balance_weight = settings.balance_loss * loss_factor,
+                      .z_weight = settings.z_loss * loss_factor,
                       .run_length = has_sequences ? int32_t(slots.end()[-2]) : num_tokens};
   return {device, inputs, gating};
 }

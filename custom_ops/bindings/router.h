@@ -11,7 +11,8 @@ RouterSettings SettingsOf(const Call& call);
 // Where the router runs, and with which grouped GEMM.
 Device RouterDevice(const Call& call);
 
-// Checks "X", the router's operands and its optional inputs.
-RouterPass ReadRouter(const Device& device, const Call& call);
+// Checks "X", the router's operands and its optional inputs. The losses' weights are multiplied by
+// `loss_factor`.
+RouterPass ReadRouter(const Device& device, const Call& call, float loss_factor = 1);
 
 }  // namespace paddle_moe

@@ -8,25 +8,29 @@
 
 namespace paddle_moe {
 
-void RouterPass::Forward(const Decision& decision) const {
-  const int32_t num_tokens = gating_.num_tokens, num_experts = gating_.num_experts;
-  const auto scratch_if = [&](bool needed, int32_t width) {
-    return needed ? device_.Empty({num_tokens, width}, Widened(in_.dtype)) : Tensor();
-  };
-  const Tensor passing_logits = scratch_if(!decision.logits, num_experts);
-  void* logits = decision.logits ? decision.logits : Data(passing_logits);
+void RouterPass::Forward(Decision decision) const {
+  const Tensor passing_logits = ScratchIf(!decision.logits, gating_.num_experts);
+  if (!decision.logits) decision.logits = Data(passing_logits);
+  Choose(decision);
+  if (!NeedsStatistics()) return;
+  device_.Launch(CountChoices{StatisticsOf(decision)});
+  device_.Launch(SumTokenTerms{StatisticsOf(decision)});
+}
+
+void RouterPass::Choose(const Decision& decision) const {
+  const int32_t num_experts = gating_.num_experts;
   Tensor noisy;
   device_.Launch(Project{.dtype = gating_.dtype,
                          .groups = all_tokens(),
                          .input = NoisyInput(noisy),
                          .weights = {in_.operands.weight, num_experts},
-                         .output = logits,
+                         .output = decision.logits,
                          .wide_output = true});
 
-  const Tensor keys = scratch_if(in_.selection_bias || gating_.top_groups < gating_.num_groups,
-                                 num_experts + gating_.num_groups);
+  const Tensor keys = ScratchIf(in_.selection_bias || gating_.top_groups < gating_.num_groups,
+                                num_experts + gating_.num_groups);
   device_.Launch(ChooseExperts{.gating = gating_,
-                               .logits = logits,
+                               .logits = decision.logits,
                                .logit_bias = in_.operands.bias,
                                .selection_bias = in_.selection_bias,
                                .mask = in_.mask,
@@ -35,10 +39,11 @@ void RouterPass::Forward(const Decision& decision) const {
                                .scores = decision.scores,
                                .loss = decision.loss,
                                .counts = NeedsStatistics() ? decision.counts : nullptr});
-  if (NeedsStatistics()) {
-    device_.Launch(
-        RouterStatistics{gating_, logits, decision.ids, decision.counts, decision.loss, in_.tally});
-  }
+}
+
+RouterStatistics RouterPass::StatisticsOf(const Decision& decision) const {
+  return {gating_,       decision.logits, decision.ids, decision.counts,
+          decision.loss, in_.tally,       nullptr};
 }
 
 void RouterPass::Backward(const Decision& decision, const void* score_grads, Reals loss_grad,
@@ -87,7 +92,11 @@ Rows RouterPass::NoisyInput(Tensor& room) const {
 
 void RouterPass::AddNoise(const void* from, void* to) const {
   const int64_t size = int64_t{gating_.num_tokens} * in_.d_model;
-  device_.Launch(Jitter{gating_.dtype, in_.seed, in_.jitter, from, to, size});
+  device_.Launch(Jitter{gating_.dtype, in_.seed, in_.part * size, in_.jitter, from, to, size});
+}
+
+Tensor RouterPass::ScratchIf(bool needed, int32_t width) const {
+  return needed ? device_.Empty({gating_.num_tokens, width}, Widened(in_.dtype)) : Tensor();
 }
 
 // In two steps, since one sum over all the tokens would keep a single block busy.

@@ -18,6 +18,7 @@ struct RouterInputs {
   Reals loss_scale;             // Stands in for the gradient of the loss.
   const int64_t* seed;          // Multiplies x by noise within `jitter` of 1.
   float jitter;
+  int32_t part;  // The noise is that of x's place among equal parts of a batch.
 };
 
 struct Decision {
@@ -43,7 +44,11 @@ class RouterPass {
   const Gating& gating() const { return gating_; }
   bool NeedsStatistics() const { return gating_.HasLoss() || in_.tally; }
 
-  void Forward(const Decision& decision) const;
+  void Forward(Decision decision) const;
+  // The first half of that, which needs a place for the logits, and the task for the second.
+  void Choose(const Decision& decision) const;
+  RouterStatistics StatisticsOf(const Decision& decision) const;
+
   void Backward(const Decision& decision, const void* score_grads, Reals loss_grad,
                 const RouterGrads& grads) const;
 
@@ -51,6 +56,7 @@ class RouterPass {
   // x as the product reads it. With noise, that is made anew for each pass, in `room`.
   Rows NoisyInput(Tensor& room) const;
   void AddNoise(const void* from, void* to) const;
+  Tensor ScratchIf(bool needed, int32_t width) const;
   void SumOverTokens(Rows logit_grads, void* sum) const;
 
   Groups all_tokens() const { return {nullptr, 1, gating_.num_tokens}; }

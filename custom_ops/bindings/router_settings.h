@@ -23,6 +23,11 @@ struct RouterSettings {
   float jitter;
   GemmBackend gemm;
   int wanted_grads;  // See EncodeWanted.
+  // See RouterPeers. A group is its id plus one.
+  int tensor_group;
+  int context_group;
+  bool averages_context;
+  int part;  // This rank's place among them all.
 
   // Exported models hold this order. A new field goes last, and means nothing new when it is 0.
   template <typename Visit>
@@ -39,6 +44,10 @@ struct RouterSettings {
     visit("jitter", jitter);
     visit("gemm", gemm);
     visit("wanted_grads", wanted_grads);
+    visit("tensor_group", tensor_group);
+    visit("context_group", context_group);
+    visit("averages_context", averages_context);
+    visit("part", part);
   }
 
   Encoded Encode() {

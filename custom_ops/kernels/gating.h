@@ -54,7 +54,9 @@ struct ChooseExperts {
 // Running sums: each expert's slots, then these.
 enum TallyField { kTallyTokens, kTallyEntropy, kNumTallyFields };
 
-// Counts the choices, and sums the losses.
+// What the mean loss is made of.
+enum LossField { kLossTokens, kLossSum, kNumLossFields };
+
 struct RouterStatistics {
   Gating gating;
   const void* logits;  // [T, E]
@@ -62,7 +64,15 @@ struct RouterStatistics {
   int32_t* counts;     // Must hold zeros.
   void* loss;          // A scalar.
   double* tally;       // Optional.
+  double* loss_parts;  // Optional: gets the LossFields.
 };
+
+// The two steps. Between them, ranks that each route a part of a batch may sum their counts.
+struct CountChoices : RouterStatistics {};
+struct SumTokenTerms : RouterStatistics {};
+
+// Once such ranks have summed their `loss_parts`: records the whole batch's loss and its tokens.
+struct RecordLoss : RouterStatistics {};
 
 struct LogitGradient {
   Gating gating;
@@ -77,11 +87,15 @@ struct LogitGradient {
 };
 
 void Run(const ChooseExperts&, Cpu);
-void Run(const RouterStatistics&, Cpu);
+void Run(const CountChoices&, Cpu);
+void Run(const SumTokenTerms&, Cpu);
+void Run(const RecordLoss&, Cpu);
 void Run(const LogitGradient&, Cpu);
 
 void Run(const ChooseExperts&, const Gpu&);
-void Run(const RouterStatistics&, const Gpu&);
+void Run(const CountChoices&, const Gpu&);
+void Run(const SumTokenTerms&, const Gpu&);
+void Run(const RecordLoss&, const Gpu&);
 void Run(const LogitGradient&, const Gpu&);
 
 }  // namespace paddle_moe

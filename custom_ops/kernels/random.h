@@ -27,10 +27,11 @@ struct FillUniform {
   }
 };
 
-// output[i] = input[i] * (1 + spread * UniformAt(*seed, i)); may work in place.
+// output[i] = input[i] * (1 + spread * UniformAt(*seed, first + i)); may work in place.
 struct Jitter {
   DType dtype;
   const int64_t* seed;
+  int64_t first;
   float spread;
   const void* input;
   void* output;
@@ -39,7 +40,8 @@ struct Jitter {
   template <typename Element, typename Real>
   MOE_HOST_DEVICE void Apply(int64_t i) const {
     const Real value = static_cast<Real>(static_cast<const Element*>(input)[i]);
-    static_cast<Element*>(output)[i] = Element(value * (1 + Real{spread} * UniformAt(*seed, i)));
+    const Real noise = 1 + Real{spread} * UniformAt(*seed, first + i);
+    static_cast<Element*>(output)[i] = Element(value * noise);
   }
 };
 

@@ -243,12 +243,18 @@ class TokenGating {
   int32_t num_experts_, top_k_;
 };
 
+template <typename Real>
+MOE_HOST_DEVICE void RecordMean(const RouterStatistics& task, double tokens, double loss) {
+  task.counts[task.gating.NumCounts() - 1] = static_cast<int32_t>(tokens);
+  *static_cast<Real*>(task.loss) = tokens > 0 ? loss / tokens : 0;
+}
+
 // Records the sums of every token's terms.
 template <typename Real>
 MOE_HOST_DEVICE void RecordTotals(const RouterStatistics& task, double tokens, double loss,
                                   double entropy) {
-  task.counts[task.gating.NumCounts() - 1] = static_cast<int32_t>(tokens);
-  *static_cast<Real*>(task.loss) = tokens > 0 ? loss / tokens : 0;
+  RecordMean<Real>(task, tokens, loss);
+  if (task.loss_parts) task.loss_parts[kLossTokens] = tokens, task.loss_parts[kLossSum] = loss;
   if (!task.tally) return;
   task.tally[task.gating.num_experts + kTallyTokens] += tokens;
   task.tally[task.gating.num_experts + kTallyEntropy] += entropy;

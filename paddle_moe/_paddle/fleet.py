@@ -34,6 +34,17 @@ def hybrid_configs() -> Any:
     return fleet.fleet._user_defined_strategy.hybrid_configs
 
 
+def sep_group(hybrid: Any) -> Group | None:
+    """Return this rank's group under `sep_degree`, or None."""
+    return hybrid.get_sep_parallel_group() if hybrid.get_sep_parallel_world_size() > 1 else None
+
+
+def cp_group(hybrid: Any) -> Group | None:
+    """The same under `cp_degree`, which only the topology of `ep_degree` knows."""
+    size = getattr(hybrid, "get_context_parallel_world_size", lambda: 1)()
+    return hybrid.get_context_parallel_group() if size > 1 else None
+
+
 def is_handed_to_fleet() -> bool:
     """Say whether gradients recorded now would go to fleet, or to a wrapper like DataParallel."""
     if not paddle.in_dynamic_mode():

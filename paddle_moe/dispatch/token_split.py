@@ -1,7 +1,7 @@
 """How the ranks that hold one batch divide its tokens.
 
-Each routes all the tokens, so the routing, its losses and the router's gradient are exactly those
-of one process. Each then takes its own share, a run of the tokens, through the experts.
+Each takes its own share, a run of the tokens, through the experts. Where the input is already
+scattered, a `Router` routes that share alone. Otherwise each rank routes all the tokens.
 """
 
 from __future__ import annotations
@@ -16,7 +16,13 @@ from ..ops.ranks import ALONE, Ranks
 
 
 class TokenSplit:
-    """No split: this rank has the batch to itself. Every tensor here has a row for each token."""
+    """No split: this rank has the batch to itself. Every tensor here has a row for each token.
+
+    Attributes:
+        scattered_over: The ranks whose inputs are shares.
+    """
+
+    scattered_over = ALONE
 
     def __init__(self, ranks: Ranks = ALONE) -> None:
         self.ranks, self.is_split = ranks, ranks.size > 1
@@ -37,12 +43,17 @@ class TokenSplit:
         """Lay this rank's results out as the layer's input was."""
         return share
 
-    def masks(self, mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        """Return the mask of all the tokens and that of this rank's, from the input's."""
+    def whole_mask(self, mask: Tensor | None) -> Tensor | None:
+        """Return the mask of all the tokens, from the input's."""
         if not (self.is_split and is_given(mask)):
-            return mask, mask
-        rows = mask.unsqueeze(-1)
-        return self.gather(rows).squeeze(-1), self.share_of_input(rows).squeeze(-1)
+            return mask
+        return self.gather(mask.unsqueeze(-1)).squeeze(-1)
+
+    def own_mask(self, mask: Tensor | None) -> Tensor | None:
+        """Return the mask of this rank's tokens, from the input's."""
+        if not (self.is_split and is_given(mask)):
+            return mask
+        return self.share_of_input(mask.unsqueeze(-1)).squeeze(-1)
 
 
 class ReplicatedInput(TokenSplit):
@@ -57,6 +68,10 @@ class ReplicatedInput(TokenSplit):
 
 class ScatteredInput(ReplicatedInput):
     """The input is already cut evenly along its first axis, as under sequence parallelism."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks)
+        self.scattered_over = ranks
 
     @same_in_every_mode
     def gather(self, given: Tensor) -> Tensor:

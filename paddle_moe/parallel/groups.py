@@ -19,15 +19,17 @@ def expert_group(size: int | None = None) -> Group | None:
 
     Args:
         size: The number of ranks that one copy of the experts is spread over. By default, all those
-            with different data. A larger size takes in tensor-parallel ranks too.
+            with different data, or different parts of it under context parallelism. A larger size
+            takes in tensor-parallel ranks too.
 
     Returns:
         This rank's group, or None if that would be the rank alone.
     """
     with eagerly():
         topology = Topology.current()
-        stage_size = topology.num_batches * topology.tensor.size
-        size = topology.num_batches if size is None else require_count("size", size, stage_size)
+        with_own_data = topology.num_batches * topology.segments.size
+        stage_size = with_own_data * topology.tensor.size
+        size = with_own_data if size is None else require_count("size", size, stage_size)
         if stage_size % size:
             raise ValueError(f"size must divide the {stage_size} ranks of a stage, got {size}")
         positions = topology.gather(topology.position)

@@ -172,6 +172,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         ranks = self.plan.topology.data
         grads = [grad for parameter, grad in gradients if parameter.name in self._averaged_by_us]
         sum_in_buckets((grad.scale_(1 / ranks.size), Route(ranks)) for grad in grads)
+        sum_in_buckets((grad, Route(self.plan.topology.segments)) for _, grad in gradients)
 
     def _refuse_further_backward_passes(self) -> None:
         def refuse() -> None:

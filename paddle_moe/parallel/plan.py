@@ -29,7 +29,7 @@ class TensorPlan:
         index: Its number among the distinct tensors of all ranks.
         copies: The groups within which it must stay alike.
         is_expert: Whether it belongs to spread experts, whose gradients are wholly ours to reduce.
-            The others' are also averaged over the batches.
+            The others' are also averaged over the batches, and summed over the segments.
         summed_over: The ranks whose gradients we add up.
         scale: The factor on those.
         counts_in_norm: Whether this is the one rank that speaks for it, if it updates it.
@@ -104,9 +104,9 @@ def make_plan(
             speaks &= topology.sharding.size > 1 or ranks.rank == 0
             return TensorPlan(*numbering, (ranks,), True, ranks, 1 / topology.num_batches, speaks)
         alike = ALONE if _is_cut(tensor) else topology.tensor
-        speaks &= topology.data.rank == 0 and alike.rank == 0
+        speaks &= topology.data.rank == topology.segments.rank == alike.rank == 0
         summed_over = topology.tensor if handle_of(tensor) in sees_a_share else ALONE
-        copies = (alike, topology.sharding, topology.data)
+        copies = (alike, topology.segments, topology.sharding, topology.data)
         return TensorPlan(*numbering, copies, False, summed_over, 1.0, speaks)
 
     return Plan(
@@ -115,6 +115,8 @@ def make_plan(
             split_among(topology.tensor, sequence_parallel=sequence_parallel),
             data_groups=(topology.data, topology.sharding),
             batch_of_rank=tuple(batch for batch, _, _ in reports),
+            context=topology.context,
+            averages_context=topology.context != topology.segments,
         ),
         MappingProxyType(
             {handle_of(tensor): plan_for(key, tensor) for key, tensor in state.items()}

@@ -10,21 +10,29 @@ from ..ops import number_count
 from ..ops.router import RouterSettings
 from .global_load import GlobalLoad, Load
 from .logits import as_rows
+from .peers import Peers
 
 
 def aux_loss_of(
-    logits: Tensor, ids: Tensor, settings: RouterSettings, global_load: GlobalLoad | None
+    logits: Tensor,
+    ids: Tensor,
+    settings: RouterSettings,
+    peers: Peers,
+    global_load: GlobalLoad | None,
 ) -> Tensor:
     """Return the weighted sum of the losses, from `[..., experts]` and `[..., top_k]`."""
     loss, num_experts = paddle.zeros([], logits.dtype), logits.shape[-1]
     balance_weight, z_weight = settings.factor("balance_loss"), settings.factor("z_loss")
     if balance_weight == z_weight == 0:
         return loss
-    counts = number_count(ids, num_experts).astype("float64")
+    counts = peers.sum(number_count(ids, num_experts).astype("float64"))
     own = Load(counts, counts.sum())
     load = own if global_load is None else global_load.add(counts)
+    counts = load.counts
+    if balance_weight != 0 and settings["balance_by_sequence"] and logits.ndim > 2:
+        counts = peers.sum_by_sequence(_counts_by_sequence(ids, num_experts))
     if 0 in logits.shape:
-        return loss
+        return peers.whole_loss(loss)
 
     def mean(terms: Tensor, over: Load) -> Tensor:
         real = (as_rows(ids)[:, 0] >= 0).astype(terms.dtype)
@@ -32,14 +40,12 @@ def aux_loss_of(
         return (terms * real).sum() * settings["top_k"] / num_slots
 
     if balance_weight != 0:
-        by_sequence = settings["balance_by_sequence"] and logits.ndim > 2
-        counts = _counts_by_sequence(ids, num_experts) if by_sequence else load.counts
         fractions = (counts / _unless_zero(counts.sum(-1, keepdim=True))).astype(logits.dtype)
         terms = as_rows(shares_of(logits, settings) * fractions).sum(-1)
         loss = loss + mean(terms, load) * num_experts * balance_weight
     if z_weight != 0:
         loss = loss + mean(as_rows(logits).logsumexp(-1).square(), own) * z_weight
-    return loss
+    return peers.whole_loss(loss)
 
 
 def shares_of(logits: Tensor, settings: RouterSettings) -> Tensor:
@@ -55,6 +61,8 @@ def sigmoid_shares(logits: Tensor) -> Tensor:
 
 
 def _counts_by_sequence(ids: Tensor, num_experts: int) -> Tensor:
+    if 0 in ids.shape:
+        return paddle.zeros([*ids.shape[:-2], 1, num_experts], "float64")
     is_chosen = (ids.unsqueeze(-1) == paddle.arange(num_experts, dtype="int64")).any(-2)
     return is_chosen.astype("int32").sum(-2, keepdim=True).astype("float64")
 

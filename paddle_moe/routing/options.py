@@ -108,6 +108,10 @@ def settings_for(
         z_loss=float(options.z_loss),
         jitter=float(options.jitter) if training else 0.0,
         gemm=gemm,
+        tensor_group=0,
+        context_group=0,
+        averages_context=False,
+        part=0,
     )
 
 

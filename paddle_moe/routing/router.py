@@ -15,7 +15,7 @@ from ..dispatch.layer_plan import LayerPlan, PlannedLayer
 from ..dispatch.placement import Placement
 from ..ops.collectives import sum_over_ranks
 from ..ops.library import GEMM_CHOICES, native
-from ..ops.ranks import Ranks, ranks_of, world_group
+from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
 from ..ops.router import RouterArguments, Routing, route
 from ..ops.weights import Weights
 from .aux_loss import WithAuxLoss
@@ -23,6 +23,7 @@ from .capacity import CapacityGroup, CapacityLimit
 from .global_load import GlobalLoad
 from .logits import handed_out, route_with_logits, with_logits
 from .options import RouterOptions, require_fit, settings_for
+from .peers import Peers
 from .stepwise import route_in_steps
 from .tape import Tape
 
@@ -70,7 +71,11 @@ class Router(WithAuxLoss, PlannedLayer):
         require_fit(options, num_experts, self._top_k)
         self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
         self._capacity_group = CapacityGroup(ranks_of("ep_group", ep_group))
-        self._data_groups: tuple[Ranks, ...] | None = None  # Until a plan says, all ranks.
+        self._token_groups: tuple[Ranks, ...] | None = None  # Until a plan says, all ranks.
+        self._peers = self._share_peers = Peers()
+        self._is_given_a_share = False
+        # Scattered ranks all route the tokens that they gather, and only one must count those.
+        self._is_scattered, self._counts_gathered = False, True
         self.is_in_a_program = False
         self.tape, self.global_load = Tape(), GlobalLoad()
 
@@ -123,14 +128,19 @@ class Router(WithAuxLoss, PlannedLayer):
         With `return_aux`, the result's `aux_loss` is differentiable, for the caller to add to the
         loss. Without, it is detached, and in training mode the backward pass adds its gradient.
         """
-        arguments = self.arguments(x, return_aux)
+        arguments, peers = self.arguments(x, return_aux), self._peers
+        if self._is_given_a_share:
+            peers = self._share_peers
+            settings = peers.added_to(arguments.settings)
+            arguments = arguments._replace(settings=settings, tally=self._tally())
         forced, record_in = None, None
         if self.tape.concerns_call():
             forced, record_in = self.tape.take_turn(x, self._top_k, mask)
         logits, is_global = None, self._balances_globally and self.training
-        if is_global or is_given(forced):
+        if is_global or is_given(forced) or (self._sums_losses and not paddle.in_dynamic_mode()):
+            load = self.global_load if is_global else None
             ids, scores, loss, logits = route_in_steps(
-                x, arguments, mask, not return_aux, forced, self.global_load if is_global else None
+                x, arguments, mask, not return_aux, forced, peers, load
             )
         elif self._options.return_logits:
             ids, scores, loss, logits = route_with_logits(x, arguments, mask, not return_aux)
@@ -140,7 +150,8 @@ class Router(WithAuxLoss, PlannedLayer):
             record_in.append(ids)
         routing = Routing(ids, scores, loss)
         if self.capacity_limit is not None:
-            routing = self.capacity_limit.apply(routing, self._find_fixed("_dropped"))
+            dropped = self._find_fixed("_dropped") if self._counts_gathered else None
+            routing = self.capacity_limit.apply(routing, dropped)
         if not self._options.return_logits:
             return routing
         return with_logits(routing, handed_out(logits) if self.training else logits)
@@ -148,6 +159,25 @@ class Router(WithAuxLoss, PlannedLayer):
     def is_one_operator(self) -> bool:
         """Say whether the next call's ids and scores need nothing but the router's operator."""
         return self._options_fit_operator and not self.tape.concerns_call()
+
+    def can_route_a_share(self) -> bool:
+        """Say whether the next call can do without the other tensor ranks' tokens.
+
+        Those ranks must agree, so hooks, which one may have alone, make no difference.
+        """
+        if not self._is_scattered or not paddle.in_dynamic_mode():
+            return False
+        needs_all = self.capacity_limit is not None or self._options.return_logits
+        is_plain = getattr(self.forward, "__func__", None) is Router.forward
+        return is_plain and not needs_all and not self.tape.concerns_call()
+
+    def route_share(self, x: Tensor, return_aux: bool, mask: Tensor | None) -> Routing:
+        """Make such a call. The loss and the parameters' gradients are those of all the tokens."""
+        self._is_given_a_share = True
+        try:
+            return self(x, return_aux=return_aux, mask=mask)
+        finally:
+            self._is_given_a_share = False
 
     def extra_repr(self) -> str:
         """Describe the sizes, for `print(model)`."""
@@ -164,17 +194,20 @@ class Router(WithAuxLoss, PlannedLayer):
             self._training_settings if training else self._evaluation_settings,
             self._loss_scale_for(x) if adds_gradient else None,
             self._find_fixed("selection_bias"),
-            self._find_fixed(_TRAINING_TALLY if training else _EVALUATION_TALLY),
+            self._tally() if self._counts_gathered else None,
         )
 
     def follow_plan(self, plan: LayerPlan) -> None:
         """Called by `parallel.prepare`."""
-        self._data_groups, ranks = plan.data_groups, self._capacity_group.ranks
+        self._token_groups, scattered = plan.token_groups, plan.token_split.scattered_over
+        self._is_scattered, self._counts_gathered = scattered.size > 1, scattered.rank == 0
+        self._peers = Peers(ALONE, plan.context, plan.averages_context)
+        self._share_peers = Peers(scattered, plan.context, plan.averages_context)
         self.global_load.sum_over(plan.data_groups)
-        if ranks.size > 1:
+        if (ranks := self._capacity_group.ranks).size > 1:
             batches = [plan.batch_of_rank[rank] for rank in ranks.members]
             self._capacity_group = CapacityGroup(ranks, batches)
-            self._configure()
+        self._configure()
 
     def placement(self) -> Placement:
         """Return where its experts are taken to live."""
@@ -189,8 +222,8 @@ class Router(WithAuxLoss, PlannedLayer):
         return paddle.concat([tally, self._fixed["_dropped"]])
 
     def sum_over_batches(self, values: Tensor) -> Tensor:
-        """Return the sum over the ranks with different data, all of which must call this."""
-        groups = self._data_groups
+        """Return the sum over the ranks with different tokens, all of which must call this."""
+        groups = self._token_groups
         for ranks in [ranks_of("the world", world_group())] if groups is None else groups:
             values = sum_over_ranks(values, ranks.id)
         return values
@@ -219,13 +252,17 @@ class Router(WithAuxLoss, PlannedLayer):
         options, factor = self._options, self._options.capacity_factor
         self._has_loss = options.balance_loss + options.z_loss > 0
         sizes = self.num_experts, self._top_k
-        self._training_settings = settings_for(options, *sizes, True, self._gemm)
-        self._evaluation_settings = settings_for(options, *sizes, False, self._gemm)
+        self._training_settings, self._evaluation_settings = (
+            self._peers.added_to(settings_for(options, *sizes, training, self._gemm))
+            for training in (True, False)
+        )
+        self._sums_losses = self._has_loss and self._peers.has_context
         self.capacity_limit = None
         if factor is not None:
             self.capacity_limit = CapacityLimit(factor, self.num_experts, self._capacity_group)
         self._balances_globally = options.balance_over == "global" and options.balance_loss > 0
-        self._options_fit_operator = factor is None and not self._balances_globally
+        communicates = self._balances_globally or self._sums_losses
+        self._options_fit_operator = factor is None and not communicates
         self._keep_type(options.keep_float32)
 
         if not options.selection_bias:
@@ -237,6 +274,9 @@ class Router(WithAuxLoss, PlannedLayer):
         elif "_load_at_update" not in self._fixed:
             self._start_sums(_TRAINING_TALLY, self.num_experts + 2)
             self._fixed["_load_at_update"] = self._training_load()
+
+    def _tally(self) -> Tensor | None:
+        return self._find_fixed(_TRAINING_TALLY if self.training else _EVALUATION_TALLY)
 
     def _training_load(self) -> Tensor:
         return self._fixed[_TRAINING_TALLY][: self.num_experts].clone()

@@ -18,6 +18,7 @@ from ..ops.router import RouterArguments, RouterSettings, route, with_seed
 from .global_load import GlobalLoad
 from .logits import as_rows, logits_of, picked
 from .losses import aux_loss_of, shares_of, sigmoid_shares
+from .peers import Peers
 
 
 @same_in_every_mode
@@ -27,6 +28,7 @@ def route_in_steps(
     mask: Tensor | None,
     detach_loss: bool,
     forced: Tensor | None,
+    peers: Peers,
     global_load: GlobalLoad | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return what `route` does, and the logits. `forced` are the ids to take, -1 for padding."""
@@ -41,7 +43,7 @@ def route_in_steps(
             ids, scores = forced, _scores_of(logits, forced, settings)
             if router.tally is not None and not in_backward():
                 _add_to(router.tally, logits.detach(), ids, settings)
-        loss = aux_loss_of(logits, ids, settings, global_load)
+        loss = aux_loss_of(logits, ids, settings, peers, global_load)
         if router.loss_scale is not None and not loss.stop_gradient:
             scores = with_gradient_of(loss, router.loss_scale.astype("float32"), scores)
     return ids, scores, loss.detach() if detach_loss else loss, logits

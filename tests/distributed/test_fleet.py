@@ -26,6 +26,12 @@ PLANS = {
     "dp, mp": Plan(dp=2, mp=2, shared=True, router=RICH),
     "experts over dp and mp": Plan(dp=2, mp=2, ep=4),
     "sequence parallel": Plan(dp=2, mp=2, sequence_parallel=True, length=4, router=RICH),
+    "sequence parallel, capacity": Plan(
+        mp=2, ep=2, sequence_parallel=True, length=4, router=(("capacity_factor", 0.9),)
+    ),
+    "sep": Plan(dp=2, sep=2, ep=2, sequence_length=6, router=RICH, micro_batches=2),
+    "sep, sharding, pp": Plan(sharding=2, sep=2, sequence_length=6, main_grad=True, **PIPELINE),
+    "cp": Plan(sharding=4, cp=2, ep_degree=2, sequence_length=6, router=RICH),
     "pp": Plan(dp=2, pp=2, micro_batches=4),
     "pp, experts in one stage": Plan(dp=2, pp=2, micro_batches=2, moe_blocks=1),
     "pp, interleaved": Plan(dp=2, pp=4, micro_batches=4, chunks=2, blocks=8),

@@ -1,6 +1,7 @@
 """One model, trained under any layout or in one process, for comparing the two."""
 
 import dataclasses
+import functools
 import zlib
 
 import numpy as np
@@ -37,6 +38,8 @@ class Plan:
     sharding: int = 1
     mp: int = 1
     pp: int = 1
+    sep: int = 1
+    cp: int = 1  # Lies within `sharding`.
     ep: int | None = None  # The size of the expert group.
     ep_degree: int = 1  # Paddle 3's own topology.
     wrapper: str = "fleet"  # Or "DataParallel", or "none".
@@ -46,6 +49,7 @@ class Plan:
     recompute: str = ""  # "reentrant" or "hooks"
     sequence_parallel: bool = False
     length: int = 5
+    sequence_length: int = 0  # In its place, for two sequences that context ranks can cut.
     blocks: int = 2
     moe_blocks: int | None = None  # The first so many have an MoE layer; by default all.
     router: tuple = ()  # Pairs of further options.
@@ -67,12 +71,12 @@ class Plan:
 
     @property
     def batches(self):
-        return self.dp * self.sharding
+        return self.dp * self.sharding // self.cp
 
     def alone(self):
         """The same training, in one process."""
         same = {"mp": 1, "pp": 1, "recompute": "", "sequence_parallel": False, "wrapper": "alone"}
-        return dataclasses.replace(self, **same)
+        return dataclasses.replace(self, **same, sep=1, cp=1, sharding=self.sharding // self.cp)
 
 
 class Block(nn.Layer):
@@ -131,6 +135,11 @@ def mean_square(y, target):
     return (y - target).square().mean()
 
 
+def part_of_loss(plan, y, target):
+    """Fleet sums the gradients over `sep`, and averages them over `cp`."""
+    return mean_square(y, target) / plan.sep
+
+
 def build(plan, ep_group):
     makers = [meta_parallel.LayerDesc(nn.Linear, WIDTH, WIDTH)]
     makers += [meta_parallel.LayerDesc(Block, plan, i, ep_group) for i in range(plan.blocks)]
@@ -142,7 +151,7 @@ def build(plan, ep_group):
         makers,
         topology=topology,
         seg_method="layer:Block",
-        loss_fn=mean_square,
+        loss_fn=functools.partial(part_of_loss, plan),
         num_virtual_pipeline_stages=plan.chunks,
     )
 
@@ -172,11 +181,20 @@ def start_of(name, shape):
     return (values * ("selection_bias" not in name)).astype("float32")
 
 
+def context_rank(plan):
+    if plan.sep > 1:
+        return hybrid_group().get_sep_parallel_rank()
+    return hybrid_group().get_context_parallel_group().rank if plan.cp > 1 else 0
+
+
 def batch_of(plan, step, data_rank):
     shape = (2, plan.micro_batches * MICRO_BATCH, plan.length, WIDTH)
     if plan.length % 2 == 0:  # Sequence parallelism cuts the first axis.
         shape = (2, plan.micro_batches * plan.length, MICRO_BATCH, WIDTH)
-    x, target = np.random.default_rng([step, data_rank]).standard_normal(shape, "float32")
+    if plan.sequence_length:
+        shape = (2, plan.micro_batches * 2, plan.sequence_length, WIDTH)
+    both = np.random.default_rng([step, data_rank]).standard_normal(shape, "float32")
+    x, target = np.ascontiguousarray(both[:, :, context_rank(plan) :: plan.sep * plan.cp])
     return paddle.to_tensor(x), paddle.to_tensor(target)
 
 
@@ -280,13 +298,17 @@ def start_fleet(plan):
 
 def _start_layout(plan):
     strategy = fleet.DistributedStrategy()
-    configs = {f"{axis}_degree": getattr(plan, axis) for axis in ("dp", "sharding", "mp", "pp")}
+    axes = ("dp", "sharding", "mp", "pp", "sep")
+    configs = {f"{axis}_degree": getattr(plan, axis) for axis in axes}
     if plan.ep_degree > 1:
         configs["order"] = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
         configs["ep_degree"] = plan.ep_degree
         configs["moe_sharding_degree"] = plan.sharding * plan.mp // plan.ep_degree
+    if plan.cp > 1:
+        configs["order"].insert(4, "cp")
+        configs["cp_degree"] = plan.cp
     strategy.hybrid_configs = configs
-    rows = batch_of(plan, 0, 0)[0].shape[0] // plan.micro_batches
+    rows = batch_of(plan.alone(), 0, 0)[0].shape[0] // plan.micro_batches
     strategy.pipeline_configs = {"accumulate_steps": plan.micro_batches, "micro_batch_size": rows}
     fleet.init(is_collective=True, strategy=strategy)
 
@@ -295,7 +317,7 @@ def train_rank(plan):
     if plan.wrapper == "fleet":
         hybrid = start_fleet(plan)
         data_rank = hybrid.get_data_parallel_rank() * plan.sharding
-        data_rank += hybrid.get_sharding_parallel_rank()
+        data_rank = (data_rank + hybrid.get_sharding_parallel_rank()) // plan.cp
     else:
         dist.init_parallel_env()
         data_rank = dist.get_rank()
@@ -349,14 +371,23 @@ def train_rank(plan):
         rate.step()
     if plan.save:
         parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
-    scale = scaler and scaler._scale.item()
+    scale, losses = scaler and scaler._scale.item(), whole_losses(plan, losses)
     return outcome(bare, plan, losses, norms) | {"data_rank": data_rank, "scale": scale}
+
+
+def whole_losses(plan, own):
+    if plan.sep == plan.cp == 1:
+        return own
+    hybrid, losses = hybrid_group(), paddle.to_tensor(own, "float64")
+    group = hybrid.get_sep_parallel_group() if plan.sep > 1 else hybrid.get_context_parallel_group()
+    dist.all_reduce(losses, group=group)
+    return (losses.numpy() / plan.cp).tolist()
 
 
 def accumulate(plan, model, scaler, step, data_rank):
     total = 0
     for x, target in micro_batches_of(plan, step, data_rank):
-        loss = mean_square(model(x), target) / plan.micro_batches
+        loss = part_of_loss(plan, model(x), target) / plan.micro_batches
         (scaler.scale(loss) if scaler else loss).backward()
         total += loss.item()
     return total
@@ -373,7 +404,7 @@ def take_step(optimizer, scaler):
 
 def run(function, plan, *args):
     """Only fleet and subgroups get the shim."""
-    size = plan.batches * plan.mp * plan.pp
+    size = plan.dp * plan.sharding * plan.sep * plan.mp * plan.pp
     shim = plan.wrapper == "fleet" or plan.ep is not None
     return on_ranks(size, function, plan, *args, device=plan.device, shim=shim)
 

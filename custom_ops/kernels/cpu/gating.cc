@@ -33,16 +33,6 @@ struct OneThread {
 template <typename Real>
 using Token = TokenGating<OneThread<Real>>;
 
-void CountChoices(const RouterStatistics& task) {
-  const Gating& gating = task.gating;
-  for (int64_t slot = 0; slot < int64_t{gating.num_tokens} * gating.top_k; ++slot) {
-    const int64_t expert = task.ids[slot], run = slot / gating.top_k / gating.run_length;
-    if (expert < 0) continue;
-    ++task.counts[run * gating.num_experts + expert];
-    if (task.tally) ++task.tally[expert];
-  }
-}
-
 }  // namespace
 
 void Run(const ChooseExperts& task, Cpu) {
@@ -56,8 +46,17 @@ void Run(const ChooseExperts& task, Cpu) {
   });
 }
 
-void Run(const RouterStatistics& task, Cpu) {
-  CountChoices(task);
+void Run(const CountChoices& task, Cpu) {
+  const Gating& gating = task.gating;
+  for (int64_t slot = 0; slot < int64_t{gating.num_tokens} * gating.top_k; ++slot) {
+    const int64_t expert = task.ids[slot], run = slot / gating.top_k / gating.run_length;
+    if (expert < 0) continue;
+    ++task.counts[run * gating.num_experts + expert];
+    if (task.tally) ++task.tally[expert];
+  }
+}
+
+void Run(const SumTokenTerms& task, Cpu) {
   cpu::WithElement(task.gating.dtype, [&](auto element) {
     using Real = cpu::RealOf<decltype(element)>;
     double tokens = 0, loss = 0, entropy = 0;
@@ -66,6 +65,13 @@ void Run(const RouterStatistics& task, Cpu) {
       tokens += terms.real, loss += terms.loss, entropy += terms.entropy;
     }
     RecordTotals<Real>(task, tokens, loss, entropy);
+  });
+}
+
+void Run(const RecordLoss& task, Cpu) {
+  cpu::WithElement(task.gating.dtype, [&](auto element) {
+    using Real = cpu::RealOf<decltype(element)>;
+    RecordMean<Real>(task, task.loss_parts[kLossTokens], task.loss_parts[kLossSum]);
   });
 }
 

@@ -118,8 +118,7 @@ __global__ void Choose(const __grid_constant__ ChooseExperts task) {
 constexpr int kCountThreads = 256, kChunkSlots = 8 * kCountThreads, kWindowSize = 4096;
 static_assert(kChunkSlots % kCountThreads == 0);
 
-__global__ void __launch_bounds__(kCountThreads)
-    CountChoices(RouterStatistics task, int run_chunks) {
+__global__ void __launch_bounds__(kCountThreads) Count(RouterStatistics task, int run_chunks) {
   __shared__ int32_t counts[kWindowSize];
   const Gating& gating = task.gating;
   const int first = blockIdx.y * kWindowSize, size = min(kWindowSize, gating.num_experts - first);
@@ -158,7 +157,7 @@ __device__ Value SumOverWarps(Value value) {
 // The last block to finish adds up all blocks' terms, in a fixed order. Until then, the count of
 // real tokens counts the finished blocks.
 __global__ void __launch_bounds__(kSumThreads)
-    SumTokenTerms(const __grid_constant__ RouterStatistics task, Token::Terms* block_terms) {
+    SumTerms(const __grid_constant__ RouterStatistics task, Token::Terms* block_terms) {
   if (task.gating.balance_weight != 0) PdlTriggerThenWait();  // Nothing else needs the counts.
   Token::Terms terms;
   if (TokenIndex() < task.gating.num_tokens) terms = Token(task.gating, TokenIndex()).TermsOf(task);
@@ -183,6 +182,11 @@ __global__ void __launch_bounds__(kSumThreads)
   if (threadIdx.x == 0) RecordTotals<float>(task, tokens, loss, entropy);
 }
 
+__global__ void RecordWholeMean(RouterStatistics task) {
+  PdlTriggerThenWait();
+  RecordMean<float>(task, task.loss_parts[kLossTokens], task.loss_parts[kLossSum]);
+}
+
 template <typename T>
 __global__ void Backprop(const __grid_constant__ LogitGradient task) {
   PdlTriggerThenWait();
@@ -202,17 +206,22 @@ void Run(const ChooseExperts& task, const Gpu& gpu) {
               [&](auto element) { Launch(Choose<decltype(element)>, grid, gpu, task); });
 }
 
-void Run(const RouterStatistics& task, const Gpu& gpu) {
+void Run(const CountChoices& task, const Gpu& gpu) {
   const Gating& gating = task.gating;
   if (gating.num_tokens == 0) return;
   const int run_chunks = CeilDiv(gating.run_length * gating.top_k, kChunkSlots);
   const dim3 chunks(gating.NumRuns() * run_chunks, CeilDiv(gating.num_experts, kWindowSize));
-  Launch(CountChoices, {chunks, kCountThreads}, gpu, task, run_chunks);
-
-  const int32_t blocks = CeilDiv(gating.num_tokens, kSumWarps);
-  auto* terms = gpu.Scratch<Token::Terms>(blocks);
-  Launch(SumTokenTerms, {dim3(blocks), kSumThreads}, gpu, task, terms);
+  Launch(Count, {chunks, kCountThreads}, gpu, task, run_chunks);
 }
+
+void Run(const SumTokenTerms& task, const Gpu& gpu) {
+  const int32_t blocks = CeilDiv(task.gating.num_tokens, kSumWarps);
+  if (blocks == 0) return;
+  auto* terms = gpu.Scratch<Token::Terms>(blocks);
+  Launch(SumTerms, {dim3(blocks), kSumThreads}, gpu, task, terms);
+}
+
+void Run(const RecordLoss& task, const Gpu& gpu) { Launch(RecordWholeMean, {1, 1}, gpu, task); }
 
 void Run(const LogitGradient& task, const Gpu& gpu) {
   const Grid grid = Cover(task.gating.num_tokens, kWarpSize);

@@ -9,7 +9,14 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..._paddle.fleet import HybridParallelOptimizer, bypasses_step, hybrid_configs, hybrid_group
+from ..._paddle.fleet import (
+    HybridParallelOptimizer,
+    bypasses_step,
+    cp_group,
+    hybrid_configs,
+    hybrid_group,
+    sep_group,
+)
 from ..._paddle.fused_buffers import overlapping_pipeline
 from ..._paddle.optimizers import clips_of, parameters_of, unwrapped, with_inner
 from ...experts.bank import ExpertBank
@@ -45,8 +52,10 @@ def _unsupported(model: nn.Layer, optimizer: Any, scaler: Any) -> Iterator[str]:
     if hybrid is None:
         return
     configs = hybrid_configs()
-    if max(hybrid.get_sep_parallel_world_size(), configs.get("cp_degree", 1)) > 1:
-        yield "sep_degree or cp_degree above 1"
+    if configs.get("cp_degree", 1) > 1 and cp_group(hybrid) is None:
+        yield "cp_degree without ep_degree, where fleet makes no group for it; use sep_degree"
+    if sep_group(hybrid) is not None and overlapping_pipeline(model, "dp") is not None:
+        yield "pp_configs.dp_comm_overlap with sep_degree, which it would average and not sum"
     if int(os.environ.get("FLAGS_shard_norm_align_dp", "0")):  # noqa: SIM112
         yield "FLAGS_shard_norm_align_dp"
     for section, switches in _REFUSED_SWITCHES.items():
