@@ -19,7 +19,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	find custom_ops benchmarks/hold.cu -type f | xargs $(BIN)/clang-format --dry-run --Werror
+	find custom_ops $(wildcard benchmarks/*.c[cu] benchmarks/*.h) -type f | xargs $(BIN)/clang-format --dry-run --Werror
 
 docs: $(VENV)/installed-docs
 	$(BIN)/mkdocs build --strict

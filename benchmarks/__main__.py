@@ -10,10 +10,10 @@ from pathlib import Path
 
 import paddle
 
-from . import crowding, exchange, layers, loop, options, routing, variants
+from . import crowding, exchange, layers, link, loop, options, routing, variants
 from .shapes import SHAPES, STANDING
 
-SECTIONS = ("layers", "crowding", "loop", "variants", "options", "routing")
+SECTIONS = ("layers", "crowding", "link", "loop", "variants", "options", "routing")
 PEERS = ("dense", "grouped", "sonic")
 
 
@@ -53,6 +53,8 @@ def main() -> None:
         layers.report(arguments.shapes, arguments.peers, arguments.chart)
     if "crowding" in arguments.sections:
         crowding.report(arguments.shapes)
+    if "link" in arguments.sections:
+        link.report()
     if "loop" in arguments.sections:
         loop.report(
             with_peers=on_gpu and bool(arguments.peers), with_whole_loop=not arguments.products_only

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import statistics
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import paddle
 
+from .compiling import load
 from .report import print_table
 from .shapes import SHAPES
 from .timing import Step, median_ms
@@ -22,14 +19,10 @@ TURNS = 3
 
 
 class Holder:
-    """The kernel of hold.cu, built for this card by the nvcc on the path."""
+    """The kernel of hold.cu."""
 
     def __init__(self) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(__file__).with_name("hold.cu"), Path(folder, "hold.so")
-            flags = ["-shared", "-Xcompiler=-fPIC", "-arch=native"]
-            subprocess.run(["nvcc", *flags, source, "-o", library], check=True)
-            self._library = ctypes.CDLL(str(library))
+        self._library = load("hold.cu")
 
     @contextlib.contextmanager
     def holding(self, multiprocessors: int) -> Iterator[None]:

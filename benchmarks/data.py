@@ -23,15 +23,16 @@ def decode(values: Array) -> Array:
     return values.astype("float64")
 
 
-def random_layer(shape: Shape, dtype: str) -> dict[str, Array]:
-    """Return an input, an output gradient and the parameters."""
+def random_layer(shape: Shape, dtype: str, held: int | None = None) -> dict[str, Array]:
+    """Return an input, an output gradient and the parameters, of `held` experts or of all."""
+    held = held or shape.experts
     tokens = (shape.tokens, shape.d_model)
     weights = {
         "router": (shape.d_model, shape.experts),
-        "up_weight": (shape.experts, shape.d_model, shape.d_up),
-        "down_weight": (shape.experts, shape.d_hidden, shape.d_model),
-        "up_bias": (shape.experts, shape.d_up),
-        "down_bias": (shape.experts, shape.d_model),
+        "up_weight": (held, shape.d_model, shape.d_up),
+        "down_weight": (held, shape.d_hidden, shape.d_model),
+        "up_bias": (held, shape.d_up),
+        "down_bias": (held, shape.d_model),
     }
     sizes = {"x": tokens, "y_grad": tokens} | weights
     return {

@@ -41,6 +41,7 @@ FURTHER = {
     "granite": Shape(16384, 1024, 512, 32, 8),
     "olmoe": Shape(16384, 2048, 1024, 64, 8),
     "deepseek-v2-lite": Shape(16384, 2048, 1408, 64, 6),
+    "deepseek": Shape(8192, 7168, 2048, 32, 8),  # As much as one of eight ranks has of V3.
 }
 SHAPES = STANDING | FURTHER
 # Small enough to compare every element with float64.

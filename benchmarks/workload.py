@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import MoE, RouterOptions
+from paddle_moe._paddle.fleet import Group
 from paddle_moe._paddle.tensors import adopt_values
 
 from .data import Array, decode, random_layer, relative_errors
@@ -55,17 +56,18 @@ class Workload:
         dtype: str = "bfloat16",
         gemm: str = "auto",
         router: RouterOptions | None = None,
+        ep_group: Group | None = None,
     ) -> None:
         self.shape, self.dtype = shape, dtype
         paddle.set_default_dtype(dtype)
         with paddle.LazyGuard():
             self.moe = MoE(
-                *shape[1:5], shape.activation, bias=not shape.gated, router=router, gemm=gemm
+                *shape[1:5], shape.activation, not shape.gated, ep_group, router=router, gemm=gemm
             )
         paddle.set_default_dtype("float32")
         self.parameters = {"router": self.moe.router.weight}
         self.parameters |= dict(self.moe.experts.named_parameters())
-        values = random_layer(shape, dtype)
+        values = random_layer(shape, dtype, len(self.moe.experts.local_experts))
         self.x = paddle.to_tensor(values["x"], stop_gradient=False)
         self.y_grad = paddle.to_tensor(values["y_grad"])
         self.unit = paddle.to_tensor([1.0], place=paddle.CPUPlace())  # Gives the GPU no work.
@@ -95,11 +97,16 @@ class Workload:
         """Return the figures of one row of the table."""
         figures = {"step_ms": time_ms(self.step), "forward_ms": time_ms(self.forward)}
         if self.shape.trains:
-            before = paddle.device.cuda.memory_allocated()
-            output = self.forward()
-            figures["held_mib"] = (paddle.device.cuda.memory_allocated() - before) / 2**20
-            del output
+            figures["held_mib"] = self.held_mib()
         return figures
+
+    def held_mib(self) -> float:
+        """Return the memory that is still in use after a forward pass, its output included."""
+        before = paddle.device.cuda.memory_allocated()
+        output = self.forward()
+        held = paddle.device.cuda.memory_allocated() - before
+        del output
+        return held / 2**20
 
     def host_ms(self, calls: int = 80) -> float:
         """Return the median time that one forward call keeps the host, with the queue not full."""

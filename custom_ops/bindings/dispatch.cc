@@ -1,6 +1,6 @@
-// Takes each token once to every rank that holds one of its experts. `start_dispatch` sorts the
-// tokens and sends the counts off. `finish_dispatch` waits for the peers' counts, and sends the
-// rows.
+// The dispatch of static programs, and of the user's own experts. It takes each token once to every
+// rank that holds one of its experts. `start_dispatch` sorts the tokens and sends the counts off.
+// `finish_dispatch` waits for the peers' counts, and sends the rows.
 #include "bindings/dispatch.h"
 
 namespace paddle_moe {
@@ -15,10 +15,6 @@ struct Placement {
   }
 
   int32_t num_experts() const { return table.size() / 2; }
-  uint32_t Digest() const {
-    return std::accumulate(table.begin(), table.end(), 0u,
-                           [](uint32_t digest, int entry) { return digest * 1000003u + entry; });
-  }
 
   Table table;
 };
@@ -51,7 +47,7 @@ Started Start(const Connection& connection, const Call& call, const Placement& p
   const int32_t num_ranks = connection.transport().size(), num_slots = ids.numel();
   header.width = call.shape("X").back(), header.dtype = call.dtype("X");
   header.top_k = ids.shape().back();
-  header.num_experts = placement.num_experts(), header.placement = placement.Digest();
+  header.num_experts = placement.num_experts(), header.placement = DigestOf(placement.table);
   const Handshake handshake(connection.transport(), header);
   const Started started{{device.Empty(SendLayout::ShapeFor(ids), DataType::INT32)},
                         device.Empty({2, num_slots}, DataType::INT32),
@@ -90,7 +86,9 @@ struct Arrived {
 
 Arrived Finish(const Connection& connection, const Call& call, const Started& started) {
   const Device& device = connection.device();
-  const Headers headers = Handshake(connection.transport(), started.headers).Finish();
+  const Handshake handshake(connection.transport(), started.headers);
+  Headers headers = handshake.Finish();
+  if (headers.AreMixed()) headers = handshake.Start().Finish();
   device.LayerType(call.dtype("X"));  // Raises on every rank, and not only on those with tokens.
   const TokenCounts counts = TokenCounts::Of(headers);
   const AllToAll all_to_all(connection.transport(), call.shape("Ids"), started.layout, counts);

@@ -78,8 +78,9 @@ const bool kRegistered = Register<kExperts, &kGradient>() &&
 
 Device ExpertDevice(const Call& call) {
   const bool portable = call.attribute<bool>("portable");
-  return {"x", call.tensor("X"), portable ? GemmBackend::kPortable : GemmBackend::kAuto,
-          &call.tensor(kUp.weight)};
+  // On a rank with no tokens of its own, x may be anywhere.
+  return {"x", call.tensor(call.Has("Rows") ? "Rows" : "X"),
+          portable ? GemmBackend::kPortable : GemmBackend::kAuto, &call.tensor(kUp.weight)};
 }
 
 Batch ReadBatch(const Device& device, const Call& call) {

@@ -1,10 +1,11 @@
 // Dygraph's operator for the experts, which also runs the router if it is given that one's weight.
 // Paddle spends tens of microseconds on each operator that it starts, and a kernel of its own on
-// adding up x's two gradients.
+// adding up x's two gradients. Given the outputs of `start_pipeline`, it finishes that exchange.
 #include "bindings/experts.h"
 #include "bindings/main_grad.h"
 #include "bindings/record.h"
 #include "bindings/router.h"
+#include "bindings/spread_pass.h"
 
 namespace paddle_moe {
 namespace {
@@ -29,8 +30,11 @@ struct Layer {
   explicit Layer(const Call& call)
       : device(ExpertDevice(call)),
         router(call.Has(kRouter.weight) ? std::make_optional<OwnRouter>(call) : std::nullopt),
+        spread(call.Has("Rows") ? std::make_unique<SpreadPass>(device, call) : nullptr),
         weights(ReadExpertWeights(device, call)),
-        batch(router ? router->Tokens() : ReadBatch(device, call)),
+        batch(router   ? router->Tokens()
+              : spread ? spread->Arrivals()
+                       : ReadBatch(device, call)),
         record(router ? &router->pass.gating() : nullptr, weights, batch,
                call.attribute<bool>("keep_pre_activation")) {}
 
@@ -45,6 +49,7 @@ struct Layer {
 
   const Device device;
   const std::optional<OwnRouter> router;
+  const std::unique_ptr<SpreadPass> spread;
   const ExpertWeights weights;
   const Batch batch;
   const Record record;
@@ -94,7 +99,9 @@ Tensors Forward(const Call& call) {
   const Tensor record = layer.device.Empty({layer.record.bytes()}, DataType::UINT8);
   void* memory = Data(record);
   if (layer.router) layer.router->pass.Forward(layer.record.NewDecisionIn(memory));
-  return {layer.Experts(memory).Forward(call.shape("X")), record};
+  const ExpertPass experts = layer.Experts(memory);
+  const Shape shape = call.shape("X");
+  return {layer.spread ? layer.spread->Forward(experts, shape) : experts.Forward(shape), record};
 }
 
 Tensors Backward(const Call& call) {
@@ -108,7 +115,9 @@ Tensors Backward(const Call& call) {
                          grads.Of("Scores")};
   const ProductGrads of_router = GradsOf(grads, kRouter);
 
-  if (layer.router && (of_experts.x || of_router.weight || of_router.bias)) {
+  if (layer.spread) {
+    layer.spread->Backward(layer.Experts(memory), y_grad, of_experts);
+  } else if (layer.router && (of_experts.x || of_router.weight || of_router.bias)) {
     const Tensor score_grads = device.Empty({layer.batch.num_slots}, Widened(layer.weights.dtype));
     of_experts.scores = Data(score_grads);
     layer.Experts(memory).Backward(y_grad, of_experts, [&] {

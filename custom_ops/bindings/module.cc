@@ -9,7 +9,7 @@
 #include "bindings/main_grad.h"
 #include "bindings/router_settings.h"
 #include "bindings/symbolic_shapes.h"
-#include "comm/transport.h"
+#include "comm/handshake.h"
 #include "kernels/cpu/blas.h"
 #include "kernels/gemm.h"
 
@@ -92,6 +92,10 @@ PYBIND11_MODULE(_native, module) {
   module.def("declare_symbolic_shapes", DeclareSymbolicShapes);
   module.def("set_main_grads", SetMainGrads);
   module.def("bytes_sent", [] { return Transport::bytes_sent.load(); });
+  module.def("digest_of", DigestOf);
+  module.def("set_transport", [](int group_id, uintptr_t open) {
+    SetTransport(group_id, reinterpret_cast<OpenTransport>(open));
+  });
   module.def("load_blas", cpu::LoadBlas);
 #ifdef PADDLE_MOE_WITH_CUDA
   module.def("uses_wgmma",

@@ -1,4 +1,6 @@
 // The transports over Paddle's own groups, and the choice among them.
+#include <map>
+
 #include "comm/transport.h"
 
 // After the rest of Paddle's headers, which keep their own visibility.
@@ -12,6 +14,8 @@ using phi::distributed::GlooCommContext;
 using phi::distributed::NCCLCommContext;
 
 constexpr int kNoGroup = -1;
+
+std::map<int, OpenTransport> own_transports;  // By group.
 
 // As bytes, which serves every type.
 Tensor AsTensor(void* data, int64_t bytes, const Device& device) {
@@ -109,6 +113,9 @@ Tensor OnGroupsDevice(const Tensor& tensor, int group_id) {
 
 std::unique_ptr<Transport> Open(const Device& device, int group_id) {
   if (group_id == kNoGroup) return std::make_unique<Alone>(device);
+  if (const auto own = own_transports.find(group_id); own != own_transports.end()) {
+    return std::unique_ptr<Transport>(own->second(device));
+  }
   CommContext* context = ContextOf(group_id, device.IsCpu());
   Require(context, "group ", group_id, " cannot carry tensors that are on ", device.place(),
           ": those on a CPU need the gloo backend, and those on a GPU need NCCL");
@@ -120,7 +127,12 @@ std::unique_ptr<Transport> Open(const Device& device, int group_id) {
 
 }  // namespace
 
-Connection::Connection(int group_id, const char* name, const Tensor& first)
-    : device_(name, OnGroupsDevice(first, group_id)), transport_(Open(device_, group_id)) {}
+void SetTransport(int group_id, OpenTransport open) { own_transports[group_id] = open; }
+
+Connection::Connection(int group_id, const char* name, const Tensor& first, void* stream)
+    : device_(name, OnGroupsDevice(first, group_id)) {
+  if (stream) device_.UseStream(stream);
+  transport_ = Open(device_, group_id);
+}
 
 }  // namespace paddle_moe

@@ -42,6 +42,12 @@ int32_t Headers::Most(int32_t Header::* field) const {
   return most;
 }
 
+bool Headers::AreMixed() const {
+  return std::any_of(received.begin(), received.end(), [&](const Header& header) {
+    return header.is_pipelined != received.front().is_pipelined;
+  });
+}
+
 Handshake::Handshake(Transport& transport, const Header& own)
     : Handshake(transport, transport.device().Upload(std::vector(2 * transport.size(), own))) {}
 

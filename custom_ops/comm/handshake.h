@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/transport.h"
-#include "kernels/dispatch.h"
+#include "kernels/pipeline.h"
 
 namespace paddle_moe {
 
@@ -30,15 +30,27 @@ struct Header {
   // These are the sender's own.
   int32_t serial = 0;  // Counts its headers. Rank 0's names the call.
   int32_t wants_gradient = false;
-  int32_t depth = 0;     // Of its experts' backward graph.
-  Traffic traffic = {};  // To the receiver.
+  int32_t wants_x_gradient = false;
+  int32_t depth = 0;                  // Of its experts' backward graph.
+  int32_t is_pipelined = false;       // A traced program's dispatch is not.
+  int32_t is_phased = false;          // Its tokens need not all travel at once.
+  Traffic traffic = {};               // To the receiver.
+  int32_t cells[kCellsPerRank] = {};  // If it is pipelined, those tokens by cell.
 };
+
+// Of every expert's rank, and then every expert's local id.
+inline uint32_t DigestOf(const std::vector<int>& placement) {
+  return std::accumulate(placement.begin(), placement.end(), 0u,
+                         [](uint32_t digest, int entry) { return digest * 1000003u + entry; });
+}
 
 struct Headers {
   std::vector<Header> sent, received;  // By peer.
 
   int32_t call() const { return received.front().serial; }
   int32_t Most(int32_t Header::* field) const;
+  // Only some of the ranks are pipelined. Those then start again without, so all shake hands anew.
+  bool AreMixed() const;
 };
 
 // The headers on the device, where a kernel may fill in their traffic before they leave.

@@ -28,7 +28,7 @@ class Transport {
   // `from` and `to` hold a run of rows for each rank.
   void AllToAll(const Tensor& from, const Numbers& sent, const Tensor& to, const Numbers& received);
 
-  // Carries out the queue. On a GPU that is work on the operator's stream, and the host goes on.
+  // Carries out the queue. On a GPU that is work on the device's stream, and the host goes on.
   void Transfer();
 
   // Each rank's numbers, of which all must have equally many.
@@ -56,6 +56,10 @@ class Transport {
   Messages sends_, receives_;
 };
 
+// Gives a group a transport from outside this library, in the place of Paddle's.
+using OpenTransport = Transport* (*)(const Device& device);
+void SetTransport(int group_id, OpenTransport open);
+
 // The last attributes of every operator that communicates. The second is never read: having one of
 // that name makes Paddle's static executor keep the operator in program order with all such others.
 inline const Names kGroupAttributes{"group_id: int", "ring_id: int"};
@@ -64,7 +68,8 @@ inline const Names kGroupAttributes{"group_id: int", "ring_id: int"};
 class Connection {
  public:
   // It runs where `first` is, unless that is empty: Paddle may leave such a tensor on the CPU.
-  Connection(int group_id, const char* name, const Tensor& first);
+  // `stream`, if it is given, takes the place of the operator's.
+  Connection(int group_id, const char* name, const Tensor& first, void* stream = nullptr);
   Connection(const Call& call, const char* name, const Tensor& first)
       : Connection(call.attribute<int>("group_id"), name, first) {}
 

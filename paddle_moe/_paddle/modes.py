@@ -13,6 +13,7 @@ from typing import Any, TypeVar, get_type_hints
 
 import paddle
 from paddle.base import core, framework
+from paddle.jit.sot.psdb import in_sot
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,6 +53,11 @@ def in_legacy_program() -> bool:
 def in_to_static() -> bool:
     """Say whether the program that is being built is a trace of dygraph code."""
     return bool(paddle.base.dygraph.base.in_to_static_mode())
+
+
+def is_traced() -> bool:
+    """Say whether the caller may become part of a program, also by way of the bytecode tracer."""
+    return in_sot() or not paddle.in_dynamic_mode()
 
 
 def in_backward() -> bool:

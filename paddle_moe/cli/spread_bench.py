@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor
 
 from .. import MoE, ops
+from ..dispatch.all_to_all import AllToAllDispatcher
 from ..dispatch.dispatcher import Batch
 from ..ops.collectives import gather_objects
 from ..ops.library import native
@@ -38,7 +39,7 @@ def report(moe: MoE, x: Tensor, step: Call, ranks: Ranks) -> None:
 
 def _parts_of_a_step(moe: MoE, x: Tensor) -> tuple[Call, Call]:
     """Return all that a step does but the exchange, and the exchange, on the step's own tokens."""
-    dispatcher = moe.experts.dispatcher()
+    dispatcher = AllToAllDispatcher(moe.experts.placement, moe.experts.d_hidden)
     routing = moe.router(x)
     at_home = _as_leaves(Batch(x, routing.ids, routing.scores))
     arrived = _as_leaves(dispatcher.finish(dispatcher.start(at_home)))
@@ -55,8 +56,8 @@ def _parts_of_a_step(moe: MoE, x: Tensor) -> tuple[Call, Call]:
 
 
 def _as_leaves(batch: Batch) -> Batch:
-    x, ids, scores, num_slots, _ = batch
-    return Batch(recorded(x.detach()), ids, recorded(scores.detach()), num_slots)
+    x, ids, scores, arrival, _ = batch
+    return Batch(recorded(x.detach()), ids, recorded(scores.detach()), arrival)
 
 
 def _backward(outputs: list[Tensor], leaves: list[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""The dispatcher for experts that are spread over ranks.
+"""The dispatcher for experts that are spread over ranks, with one step after the other.
 
 In dygraph, every rank gets the same two backward nodes if any rank needs a gradient, whatever it
 trains itself: its peers wait for it there.
@@ -17,28 +17,26 @@ from ..ops.collectives import shake_hands
 from ..ops.link import linked, recorded
 from ..ops.precision import as_computed, widened
 from ..ops.ranks import GroupOperator
-from .dispatcher import LOCAL, Batch, Dispatcher
+from .dispatcher import Batch, Dispatcher
 from .placement import Placement
 
 _START, _FINISH, _COMBINE = map(GroupOperator, ("start_dispatch", "finish_dispatch", "collect"))
 _layers_built: Counter[tuple[int, ...]] = Counter()  # By the group's members.
 
 
-def dispatcher_for(placement: Placement, d_hidden: int | None) -> Dispatcher:
-    """`d_hidden` is that of fused experts, and None for ones that run the user's code."""
-    return AllToAllDispatcher(placement, d_hidden) if placement.is_spread else LOCAL
-
-
 class AllToAllDispatcher(Dispatcher):
     """Sends each token once to each rank that holds any of its experts.
 
     Every rank of the group must take each step, with any number of tokens.
+
+    Attributes:
+        layer: Its number among the group's layers, which the ranks compare.
     """
 
     def __init__(self, placement: Placement, d_hidden: int | None) -> None:
         self._placement, self._d_hidden = placement, d_hidden
         self._group_id = placement.ranks.id
-        self._layer = _layers_built[placement.ranks.members]
+        self.layer = _layers_built[placement.ranks.members]
         _layers_built[placement.ranks.members] += 1
 
     @same_in_every_mode
@@ -55,7 +53,7 @@ class AllToAllDispatcher(Dispatcher):
             Ids=ids,
             expert_ranks=self._placement.expert_ranks,
             local_ids=self._placement.local_ids,
-            layer=self._layer,
+            layer=self.layer,
             d_hidden=self._d_hidden or 0,
             wants_gradient=trains and paddle.is_grad_enabled(),
         )
@@ -102,7 +100,7 @@ class AllToAllDispatcher(Dispatcher):
             "the experts' output",
             self._group_id,
             rows,
-            layer=self._layer,
+            layer=self.layer,
             wants_gradient=not rows.stop_gradient,
             depth=depth,
         )

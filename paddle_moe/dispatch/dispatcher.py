@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from paddle import Tensor
+from paddle import Tensor, nn
+
+from ..ops.experts import InTransit
 
 
 class Batch(NamedTuple):
@@ -14,14 +16,14 @@ class Batch(NamedTuple):
         x: `[..., d_model]`.
         ids: `[..., k]`. With the experts, they are numbered within that rank.
         scores: `[..., k]`.
-        num_slots: On the host, how many of the ids name an expert, if that is known.
+        arrival: What `run_experts` takes under that name.
         way: What the dispatcher keeps between its steps.
     """
 
     x: Tensor
     ids: Tensor
     scores: Tensor
-    num_slots: Tensor | None = None
+    arrival: Tensor | InTransit | None = None
     way: tuple[Tensor, ...] = ()
 
 
@@ -45,3 +47,13 @@ class Dispatcher:
 
 
 LOCAL = Dispatcher()
+
+
+class DispatchingLayer(nn.Layer):
+    """A layer that keeps a dispatcher."""
+
+    _dispatcher: Dispatcher
+
+    def own_dispatcher(self) -> Dispatcher:
+        """Return it, to change its settings."""
+        return self._dispatcher

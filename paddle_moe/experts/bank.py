@@ -11,8 +11,8 @@ from .._paddle.fleet import Group, is_handed_to_fleet
 from .._paddle.layers import WithRankLocalState
 from .._paddle.modes import same_in_every_mode
 from ..checks import require_count
-from ..dispatch.all_to_all import dispatcher_for
-from ..dispatch.dispatcher import Batch, Dispatcher
+from ..dispatch.choice import dispatcher_for
+from ..dispatch.dispatcher import Batch, Dispatcher, DispatchingLayer
 from ..dispatch.layer_plan import LayerPlan, PlannedLayer
 from ..dispatch.placement import Placement
 from ..ops.hardware import require_usable
@@ -33,7 +33,7 @@ def place_experts(num_experts: int, ep_group: Group | None) -> Placement:
     return Placement.in_order(num_experts, ranks)
 
 
-class ExpertBank(WithRankLocalState, PlannedLayer):
+class ExpertBank(WithRankLocalState, PlannedLayer, DispatchingLayer):
     """This rank's experts. A subclass says how they `compute`.
 
     Attributes:

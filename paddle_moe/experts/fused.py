@@ -81,7 +81,7 @@ class Experts(ExpertBank):
 
     def compute(self, batch: Batch) -> Tensor:
         """Run the grouped products."""
-        return run_experts(batch.x, batch.ids, batch.scores, self.arguments(), batch.num_slots)
+        return run_experts(batch.x, batch.ids, batch.scores, self.arguments(), batch.arrival)
 
     def arguments(self) -> ExpertArguments:
         """Return what the operators need of these experts."""

@@ -17,7 +17,8 @@ from .._paddle.tensors import beside
 from ..adapters.experts import LocalExperts
 from ..adapters.gates import BaseGate, spread_over
 from ..checks import require_count, require_tensors
-from ..dispatch.all_to_all import dispatcher_for
+from ..dispatch.choice import dispatcher_for
+from ..dispatch.dispatcher import DispatchingLayer
 from ..dispatch.placement import Placement
 from ..dispatch.token_split import split_among
 from ..experts.bank import ExpertBank
@@ -41,7 +42,7 @@ def mark_module_parallel_comm(module: nn.Layer, comm: str) -> None:
         parameter.dp_comm = comm
 
 
-class FMoE(nn.Layer):
+class FMoE(DispatchingLayer):
     """A gate in front of any experts.
 
     Args:

@@ -32,23 +32,34 @@ class ExpertArguments(NamedTuple):
     gemm: str
 
 
+class InTransit:
+    """Tokens that a pipelined dispatch has sent off, by the names of the operator's inputs."""
+
+    def __init__(self, operands: dict[str, Tensor]) -> None:
+        self.operands = operands
+
+
 @same_in_every_mode
 def run_experts(
     x: Tensor,
     ids: Tensor,
     scores: Tensor,
     experts: ExpertArguments,
-    num_slots: Tensor | None = None,
+    arrival: Tensor | InTransit | None = None,
 ) -> Tensor:
     """Return the sum of score * expert(x).
 
-    `num_slots`, on the host, counts the ids that name an expert. It spares memory for the others.
+    `arrival` is what a dispatch knows of the tokens. A tensor, on the host, counts the ids that
+    name an expert, which spares memory for the others. With `InTransit`, the experts take their
+    tokens as they arrive, and send the results home: x, the scores and the sum are those at home.
     """
     require_tensors(x=x, ids=ids, scores=scores)
     operands = autocast({"X": x, **experts.up.named(UP), **experts.down.named(DOWN)})
     operands["Scores"] = widened(scores, operands["X"])
+    if isinstance(arrival, InTransit):
+        return _run_in_dygraph(operands, arrival.operands, experts, {"settings": []})
     if paddle.in_dynamic_mode():
-        constants = {"Ids": ids.detach()} | ({} if num_slots is None else {"Counts": num_slots})
+        constants = {"Ids": ids.detach()} | ({} if arrival is None else {"Counts": arrival})
         return _run_in_dygraph(operands, constants, experts, {"settings": []})
 
     operator = _PLAIN if experts.up.bias is None else _BIASED
@@ -57,7 +68,7 @@ def run_experts(
     return operator(
         **operands,
         Ids=ids,
-        Counts=num_slots,
+        Counts=arrival,
         activation=experts.activation,
         keep_pre_activation=experts.training and paddle.is_grad_enabled(),
         portable=experts.gemm == "portable",

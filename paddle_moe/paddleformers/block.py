@@ -10,8 +10,8 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from .._paddle.fleet import Group
-from ..dispatch.all_to_all import dispatcher_for
-from ..dispatch.dispatcher import LOCAL, Batch
+from ..dispatch.choice import dispatcher_for
+from ..dispatch.dispatcher import LOCAL, Batch, DispatchingLayer
 from ..dispatch.placement import Placement
 from ..ops.experts import run_experts
 from ..ops.ranks import ranks_of
@@ -23,7 +23,7 @@ from .stock import StockRouting
 _KEPT = ("experts", "shared_experts", "shared_expert", "shared_expert_gate", "moe_statics")
 
 
-class FusedBlock(nn.Layer):
+class FusedBlock(DispatchingLayer):
     """Runs our kernels on a stock block's own parameters, so its state dict is that block's.
 
     Building one leaves the stock block as it was.
@@ -64,7 +64,7 @@ class FusedBlock(nn.Layer):
         started = dispatcher.start(Batch(x, ids, scores), (*experts.up, *experts.down))
         shared = self._shared_outputs(x)
         arrived = dispatcher.finish(started)
-        rows = run_experts(arrived.x, arrived.ids, arrived.scores, experts, arrived.num_slots)
+        rows = run_experts(arrived.x, arrived.ids, arrived.scores, experts, arrived.arrival)
         y = sum(shared, dispatcher.combine(rows, arrived).astype(x.dtype))
         # Only GPT-OSS's decoder layer wants a pair, and it drops the second.
         return (y, None) if is_gpt_oss(self.experts) else y

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import paddle
 import paddle.distributed as dist
 
 from .._paddle.fleet import Group
@@ -35,17 +36,20 @@ def expert_group(size: int | None = None) -> Group | None:
         positions = topology.gather(topology.position)
         ranks = sorted(range(len(positions)), key=positions.__getitem__)
         runs = (tuple(sorted(ranks[first : first + size])) for first in range(0, len(ranks), size))
-        groups = make_groups(runs, topology)
+        # With a communicator of its own, the exchange never queues behind gradient reduction.
+        groups = make_groups(runs, topology, reuses_world=paddle.get_device() == "cpu")
     return next(group for members, group in groups.items() if dist.get_rank() in members)
 
 
-def make_groups(wanted: Iterable[Members], topology: Topology) -> dict[Members, Group | None]:
+def make_groups(
+    wanted: Iterable[Members], topology: Topology, *, reuses_world: bool = True
+) -> dict[Members, Group | None]:
     """Make each group once. Every rank must ask for all of them, its own or not."""
 
     def make(members: Members) -> Group | None:
         if len(members) == 1:
             return None
-        if members == topology.world.members:
+        if reuses_world and members == topology.world.members:
             return topology.world.group
         return dist.new_group(list(members))
 

@@ -34,6 +34,18 @@ def test_telling_the_modes_apart():
             assert paddle.ones([1]).item() == 1
 
 
+def plus_one_if_simulated(x):
+    for _ in range(20):  # A small graph would be left in dygraph.
+        x = x * x
+    return x + int(modes.is_traced())
+
+
+@contract("in_sot")
+def test_the_bytecode_tracer_is_told_from_dygraph():
+    assert plus_one_if_simulated(paddle.ones([1])).item() == 1
+    assert paddle.jit.to_static(plus_one_if_simulated, full_graph=False)(paddle.ones([1])) == 2
+
+
 @contract("in_dynamic_or_pir_mode", "Value", "OpResult", "Variable")
 def test_a_programs_tensors():
     with static_program("cpu"):

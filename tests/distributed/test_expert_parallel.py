@@ -17,38 +17,12 @@ from support import (
     to_tensor,
 )
 from support.ranks import on_ranks
+from support.spread import SIZES, check_step, spread_case
 
 import reference
 from paddle_moe import Experts, MoE, RouterOptions, parallel
 from paddle_moe._paddle.modes import IS_PADDLE_3
 from paddle_moe.ops.library import native
-
-SIZES = (32, 48, 8, 3)
-
-
-def spread_case(backend, tokens, group, **kwargs):
-    """This rank's part of a case, the whole case, and this rank's rows and experts in it."""
-    whole = Case(backend, sum(tokens), SIZES, **kwargs)
-    own = Case(backend, 1, SIZES, ep_group=group, **kwargs)
-    first = sum(tokens[: group.rank])
-    rows, experts = slice(first, first + tokens[group.rank]), own.moe.experts.local_experts
-    for name, values in whole.weights().items():
-        part = values if name == "router" else values[experts]
-        own.parameters[name].copy_(to_tensor(part, backend.dtype), True)
-    own.x = to_tensor(whole.rows(whole.x)[rows], backend.dtype, trainable=True)
-    own.y_grad = to_tensor(whole.rows(whole.y_grad)[rows], backend.dtype)
-    return own, whole, rows, experts
-
-
-def check_step(own, whole, rows, experts, layer=None):
-    expected, results = whole.expected(), own.step(layer)
-    dist.all_reduce(router_grad := results.pop("router").astype("float32"))
-    assert_close(router_grad, expected["router"], max(own.backend.tolerance, 1e-6), "router")
-    if rows.start == rows.stop:
-        del results["x"]  # Paddle keeps no gradient without elements.
-    for name, actual in results.items():
-        wanted = expected[name][rows if name in ("x", "y") else experts]
-        assert_close(actual, wanted, own.backend.tolerance, name)
 
 
 def uneven_batches(backend):
@@ -113,8 +87,8 @@ def bytes_of_a_step():
 
 
 def test_a_token_travels_once_to_a_rank(device):
-    row, choices, header = 4 * 1024, 4 * 6, 100
-    expected = (10 * (2 * row + 2 * choices) + header, 10 * (2 * row + choices) + 2 * header)
+    row, choices, header = 4 * 1024, 4 * 6, 256
+    expected = (10 * (2 * row + 2 * choices) + header, 10 * (2 * row + choices) + header)
     assert on_ranks(2, bytes_of_a_step, device=device) == [expected] * 2
 
 

@@ -55,7 +55,7 @@ def in_other_steps(group):
 
     optimizer = parallel.prepare(layers[0], paddle.optimizer.SGD(1.0, layers[0].parameters()))
     loss = layers[0](rows(0)).sum()
-    with pytest.raises(ValueError, match=r"backward pass of the combine .* the optimizer's step"):
+    with pytest.raises(ValueError, match=r"backward pass of layer .* the optimizer's step"):
         [loss.backward, optimizer.step][group.rank]()
 
 

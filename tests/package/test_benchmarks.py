@@ -3,6 +3,7 @@
 import pytest
 from numpy.testing import assert_array_equal
 
+from benchmarks import link
 from benchmarks.shapes import Shape
 from benchmarks.workload import Workload
 
@@ -20,3 +21,16 @@ def test_every_timed_step_gives_every_gradient(gated, device):
         workload.step()
         for name, values in expected.items():
             assert_array_equal(seen.pop(name), values, name)
+
+
+@pytest.mark.parametrize("gemm", ["auto", "portable"])
+@pytest.mark.parametrize("speed", [5, 1e6])
+def test_the_pipeline_is_right_whether_the_link_or_the_products_lag(gpu, gemm, speed):
+    simulated, shape = link.SimulatedLink(), Shape(5000, 512, 256, 64, 8)
+    spread = Workload(shape, gemm=gemm, ep_group=simulated.group)
+    with simulated.running_at(speed):
+        link.check(spread, Workload(shape._replace(experts=8), gemm=gemm))
+        first, *later = (spread.results(spread.y_grad) for _ in range(4))
+    for results in later:
+        for name, values in first.items():
+            assert_array_equal(results[name], values, name)

@@ -17,6 +17,7 @@ from paddle_moe import Experts, MoE
 from paddle_moe.__main__ import main
 from paddle_moe.cli import info, spread_bench, timing
 from paddle_moe.dispatch.all_to_all import AllToAllDispatcher
+from paddle_moe.dispatch.pipeline import PipelinedDispatcher
 from paddle_moe.ops import hardware
 
 SMALL = ("--tokens", "64", "--d-model", "32", "--d-hidden", "16")
@@ -81,8 +82,8 @@ def info_under_faults():
     """Each fault is on the last rank only."""
     faults = {
         "none": contextlib.nullcontext(),
-        "rows": changing(AllToAllDispatcher, "combine", lambda y: scaled(y, value=float("nan"))),
-        "gradients": changing(AllToAllDispatcher, "combine", lambda y: scaled(y, gradient=1.01)),
+        "rows": changing(PipelinedDispatcher, "combine", lambda y: scaled(y, value=float("nan"))),
+        "gradients": changing(PipelinedDispatcher, "combine", lambda y: scaled(y, gradient=1.01)),
         "kernels": mock.patch.object(info, "MoE", lambda *sizes: MoE(*sizes[:-1], "gelu")),
     }
     results = {}
@@ -139,6 +140,7 @@ def bench_on_a_made_up_clock(saved):
         mock.patch.object(spread_bench.ops, "global_scatter", scatter),
         changing(Experts, "compute", taking(0.06)),
         changing(AllToAllDispatcher, "combine", taking(0.04)),
+        changing(PipelinedDispatcher, "combine", taking(0.04)),
         changing(MoE, "forward", taking(-saved)),
     ):
         return status_and_report("bench", *SMALL)[1]

@@ -223,7 +223,8 @@ def loss_curve(spread=False):
 
 
 def loss_curves():
-    return {"alone": on_ranks(1, loss_curve)[0], "two ranks": on_ranks(2, loss_curve, True)[0]}
+    alone, *_ = on_ranks(1, loss_curve, phased=False)
+    return {"alone": alone, "two ranks": on_ranks(2, loss_curve, True, phased=False)[0]}
 
 
 def machine():
@@ -235,7 +236,7 @@ def machine():
 def record(folder):
     (folder / PADDLE).mkdir(parents=True)
     export(folder / PADDLE)
-    on_ranks(2, export, folder / PADDLE, True)
+    on_ranks(2, export, folder / PADDLE, True, phased=False)
     curves = [{"machine": machine(), "losses": loss_curves()}]  # Add other processors' by hand.
     (folder / PADDLE / "curves.json").write_text(json.dumps(curves))
     for part in (exported_names, command_flags, operator_arguments, state_dicts, attributes):

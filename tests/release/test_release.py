@@ -100,7 +100,7 @@ def load_spread(folder):
 
 
 def test_an_exported_model_with_spread_experts_loads():
-    on_ranks(2, load_spread, own_exports())
+    on_ranks(2, load_spread, own_exports(), phased=False)
 
 
 def test_a_seeded_run_repeats_its_losses():

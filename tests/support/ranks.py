@@ -37,14 +37,17 @@ def free_port():
         return port
 
 
-def on_ranks(size, function, *args, device="cpu", shim=False):
-    """Return each rank's `function(*args)`. If one fails, stop the rest and fail with its log."""
+def on_ranks(size, function, *args, device="cpu", shim=False, phased=True):
+    """Return each rank's `function(*args)`. If one fails, stop the rest and fail with its log.
+
+    With `phased`, even the smallest batch is exchanged in phases, as a large one is.
+    """
     import paddle
 
     num_gpus = paddle.device.cuda.device_count()
     context = multiprocessing.get_context("spawn" if num_gpus else "forkserver")
     inboxes = [context.SimpleQueue() for _ in range(size)] if shim and device == "cpu" else None
-    job = pickle.dumps((function, args))  # Opened once the rank has its environment.
+    job = pickle.dumps((function, args, phased))  # Opened once the rank has its environment.
     port = free_port()
     one_thread = mock.patch.dict(os.environ, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     with tempfile.TemporaryDirectory() as folder, one_thread:
@@ -109,7 +112,9 @@ def _be_rank(environment, job, inboxes, stem):
             paddle.set_device("cpu")
         if inboxes:
             importlib.import_module("support.gloo_shim").install(inboxes)
-        function, args = pickle.loads(job)
+        function, args, phased = pickle.loads(job)
+        if phased:
+            importlib.import_module("paddle_moe.dispatch.pipeline").PHASED_BYTES = 0
         stem.write_bytes(pickle.dumps(function(*args)))
         stem.rename(stem.with_suffix(".result"))
         time.sleep(TIMEOUT)  # Peers may still need this rank's store. The parent ends it.

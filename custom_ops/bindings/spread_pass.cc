@@ -1,0 +1,177 @@
+#include "bindings/spread_pass.h"
+
+namespace paddle_moe {
+
+SpreadPass::SpreadPass(const Device& device, const Call& call)
+    : device_(device),
+      call_(call),
+      itinerary_(Itinerary::Decode(call.tensor("Itinerary"))),
+      layout_{device.Input("what the forward pass kept", call.tensor("Layout"))},
+      stream_(device, layout_.tensor, itinerary_.facts.group_id),
+      top_k_(call.shape("Scores").back()),
+      started_(call.Has("Y@GRAD") ? nullptr : TakeStartedPipeline(call.tensor("Transfers"))) {}
+
+Batch SpreadPass::Arrivals() const {
+  const Tensor& ids = call_.tensor("RowIds");
+  return {.x = device_.Read("x", call_.tensor("Rows")),
+          .ids = {device_.Read("ids", ids)},
+          .scores = started_ ? Data(started_->scores) : nullptr,
+          .top_k = top_k_,
+          .num_slots = static_cast<int32_t>(ids.numel()),
+          .num_rows = static_cast<int32_t>(itinerary_.facts.num_slots)};
+}
+
+Tensor SpreadPass::Forward(const ExpertPass& experts, const Shape& shape) {
+  Departure& tokens = started_->tokens;
+  device_.Launch(AwaitEvent{started_->choices_arrived});
+  experts.Sort();
+  const ForwardRows rows = experts.NewForwardRows();
+  const Homecoming home(device_, stream_, itinerary_, tokens,
+                        experts.SumOverSlots(rows.outputs, /*is_scored=*/true, nullptr));
+  Tensor stamps;
+  Event all_home;
+  ForEachPhase(experts, tokens, [&](int phase, const ExpertPass* part) {
+    if (part) part->RunExperts(rows);
+    home.Queue(phase);
+    if (IsLast(phase)) stamps = QueueStamps(tokens.loan, /*is_backward=*/false);
+    all_home = stream_.Transfer();
+  });
+  home.SumOwnTokens();
+  const Tensor y = device_.Empty(shape, experts.weights().dtype);
+  device_.Launch(AwaitEvent{all_home});
+  home.Finish(layout_, Data(y));
+  CheckStamps(stamps, Data(y), Bytes(y));
+  return y;
+}
+
+void SpreadPass::Backward(const ExpertPass& experts, const void* y_grad, const ExpertGrads& grads) {
+  const ExpertWeights& weights = experts.weights();
+  const DataType wide = Widened(weights.dtype);
+  Departure y_grads;
+  SendGradients(y_grad, y_grads);
+  const void* arrived = Data(y_grads.at_experts);
+  const BackwardRows rows = experts.NewBackwardRows();
+  Tensor x_grad_rows;
+  std::optional<Homecoming> home;
+  if (itinerary_.facts.wants_x_gradient) {
+    x_grad_rows = experts.NewRows(weights.d_model);
+    home.emplace(device_, stream_, itinerary_, y_grads,
+                 experts.SumOverSlots(Data(x_grad_rows), /*is_scored=*/false, nullptr));
+  }
+  ForEachPhase(experts, y_grads, [&](int phase, const ExpertPass* part) {
+    if (part) {
+      LoraPass down_lora = part->Lora(weights.down), up_lora = part->Lora(weights.up);
+      part->BackpropDown(arrived, rows, down_lora);
+      if (home) part->BackpropUp(rows, up_lora, Data(x_grad_rows));
+    }
+    if (home) home->Queue(phase);
+    if (home && !IsLast(phase)) stream_.Transfer();
+  });
+
+  // A score's gradient is 0 on all of its token's ranks but one, so those too can be summed.
+  const auto new_scores = [&](const Cells& cells) {
+    return y_grads.loan.Add(device_.Empty({cells.total(), top_k_}, wide));
+  };
+  const Tensor scores_here = new_scores(itinerary_.received), at_home = new_scores(itinerary_.sent);
+  experts.ScoreGradients(arrived, rows, Data(scores_here));
+  QueueRows(stream_.transport(), itinerary_.received, scores_here, itinerary_.sent, at_home);
+  const Tensor stamps = QueueStamps(y_grads.loan, /*is_backward=*/true);
+  const Event all_home = stream_.Transfer();
+  if (grads.x) home->SumOwnTokens();
+
+  LoraPass down_lora = experts.Lora(weights.down), up_lora = experts.Lora(weights.up);
+  experts.DownGradients(arrived, rows, down_lora, grads.down);
+  experts.UpGradients(rows, up_lora, grads.up);
+
+  device_.Launch(AwaitEvent{all_home});
+  const int32_t num_tokens = layout_.num_slots() / top_k_;
+  if (grads.x) {
+    home->Finish(layout_, grads.x);
+    CheckStamps(stamps, grads.x, num_tokens * RowBytes(y_grads.at_home));
+  }
+  if (grads.scores) {
+    device_.Launch(Combine{.dtype = device_.LayerType(wide),
+                           .num_tokens = num_tokens,
+                           .top_k = top_k_,
+                           .width = top_k_,
+                           .rows = Data(at_home),
+                           .slot_rows = layout_.slot_rows(),
+                           .scores = nullptr,
+                           .output = grads.scores});
+    CheckStamps(stamps, grads.scores, num_tokens * RowBytes(at_home));
+  }
+}
+
+// `part` is null for a phase in which this rank has no expert.
+void SpreadPass::ForEachPhase(const ExpertPass& experts, const Departure& departure,
+                              const Phase& run) const {
+  const Itinerary::Facts& facts = itinerary_.facts;
+  if (facts.num_phases == 1) {
+    device_.Launch(AwaitEvent{departure.phases_arrived.front()});
+    return run(0, &experts);
+  }
+  const int64_t stride = experts.groups().count + 1;
+  const Tensor offsets = device_.Empty({facts.num_phases, stride}, DataType::INT32);
+  SplitGroups split{experts.groups(), {}, Data<int32_t>(offsets), int32_t(offsets.numel())};
+  std::copy_n(facts.first_experts, kMaxPhases + 1, split.first_groups);
+  device_.Launch(split);
+  // A product holds its multiprocessors to its end, so a transfer could not start beside it.
+  device_.LeaveFree(facts.spare_multiprocessors);
+  for (int phase = 0; phase < facts.num_phases; ++phase) {
+    device_.Launch(AwaitEvent{departure.phases_arrived[phase]});
+    const ExpertPass part = experts.Only(split.offsets + phase * stride);
+    run(phase, facts.first_experts[phase] < facts.first_experts[phase + 1] ? &part : nullptr);
+  }
+  device_.LeaveFree(0);
+}
+
+// Paddle orders a backward pass by the shape of each rank's own graph, so ranks may differ there.
+// The rows are laid out while the host waits to know.
+void SpreadPass::SendGradients(const void* y_grad, Departure& departure) const {
+  const Tensor& rows = call_.tensor("Rows");
+  const auto new_rows = [&](const Cells& cells) {
+    return departure.loan.Add(device_.Empty({cells.total(), rows.shape().back()}, rows.dtype()));
+  };
+  departure.at_home = new_rows(itinerary_.sent),
+  departure.at_experts = new_rows(itinerary_.received);
+  std::optional<Handshake> handshake;
+  if (!itinerary_.facts.is_fixed) {
+    Header header("the backward pass");
+    header.layer = itinerary_.facts.layer, header.call = itinerary_.facts.call;
+    const std::vector<Header> headers(2 * stream_.transport().size(), header);
+    handshake.emplace(stream_.transport(), departure.loan.Add(device_.Upload(headers)));
+    stream_.Follow();
+    handshake->Start();
+  }
+  ScatterRows scatter = layout_.Scatter(y_grad, RowBytes(rows), top_k_);
+  scatter.others = Data(departure.at_home);
+  device_.Launch(scatter);
+  if (handshake) handshake->Finish();
+  departure.Start(stream_, itinerary_);
+  scatter.others = nullptr, scatter.own = departure.OwnRowsAtExperts(itinerary_);
+  device_.Launch(scatter);
+}
+
+// The fixed-size exchange has no handshake. Instead, each rank sends home a stamp of its call.
+Tensor SpreadPass::QueueStamps(Loan& loan, bool is_backward) const {
+  if (!itinerary_.facts.is_fixed) return {};
+  Transport& transport = stream_.transport();
+  const Tensor stamps = loan.Add(device_.Empty({transport.size(), 1}, DataType::INT32));
+  const uint32_t stamp =
+      (itinerary_.facts.layer * 1000003 + itinerary_.facts.call) * 2 + is_backward;
+  device_.Launch(FillWords{Data<int32_t>(stamps), static_cast<int32_t>(stamp), transport.size()});
+  for (int peer = 0; peer < transport.size(); ++peer) {
+    if (peer == transport.rank()) continue;
+    transport.SendRows(peer, stamps, transport.rank(), 1);
+    transport.ReceiveRows(peer, stamps, peer, 1);
+  }
+  return stamps;
+}
+
+void SpreadPass::CheckStamps(const Tensor& stamps, void* result, int64_t bytes) const {
+  if (!stamps.defined()) return;
+  device_.Launch(SpoilUnlessAlike{Data<int32_t>(stamps), static_cast<int32_t>(stamps.numel()),
+                                  static_cast<uint16_t*>(result), bytes / 2});
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,39 @@
+// The passes of experts that are spread over ranks: some rows travel while others are multiplied.
+#pragma once
+
+#include "bindings/expert_pass.h"
+#include "bindings/start_pipeline.h"
+
+namespace paddle_moe {
+
+// It takes the outputs of `start_pipeline` from the call.
+class SpreadPass {
+ public:
+  SpreadPass(const Device& device, const Call& call);
+
+  // The tokens that this rank's experts get. Only the forward pass has their scores.
+  Batch Arrivals() const;
+
+  // `experts` is the pass over `Arrivals`. All else is of the tokens at home.
+  Tensor Forward(const ExpertPass& experts, const Shape& shape);
+  void Backward(const ExpertPass& experts, const void* y_grad, const ExpertGrads& grads);
+
+ private:
+  using Phase = std::function<void(int phase, const ExpertPass* part)>;
+
+  void ForEachPhase(const ExpertPass& experts, const Departure& departure, const Phase& run) const;
+  bool IsLast(int phase) const { return phase + 1 == itinerary_.facts.num_phases; }
+  void SendGradients(const void* y_grad, Departure& departure) const;
+  Tensor QueueStamps(Loan& loan, bool is_backward) const;
+  void CheckStamps(const Tensor& stamps, void* result, int64_t bytes) const;
+
+  const Device& device_;
+  const Call& call_;
+  const Itinerary itinerary_;
+  const OutwardLayout layout_;
+  const ExchangeStream stream_;
+  const int32_t top_k_;
+  const std::unique_ptr<StartedPipeline> started_;  // Null in the backward pass.
+};
+
+}  // namespace paddle_moe
