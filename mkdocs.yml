@@ -33,4 +33,5 @@ plugins:
               # What the package's parts, and Paddle, call on the public classes.
               - "!^(arguments|came_from_outside|compute|dispatcher|expert_ids|follow_plan|layers)$"
               - "!^(move_selection_bias|placement|scale_aux_loss|sum_over_batches|totals|weights)$"
+              - "!^(add_free_rows|addressed|is_traced|measured_load|place|set_measured_load|stacks)$"
               - "!^(extra_repr|is_one_operator|named_sublayers|set_adapters)$"

@@ -29,6 +29,7 @@ from .routing.options import RouterOptions
 from .routing.peers import Peers, mean_over_context
 from .routing.router import Router
 
+Address = Callable[[Tensor], Tensor]
 Compute = Callable[[Batch], Tensor]
 
 
@@ -140,10 +141,10 @@ class MoE(WithAuxLoss, PlannedLayer):
 
         mask = _checked_mask(return_aux, mask)
         _require_fit(router, experts)
-        dispatcher, weights, compute = _steps_of(experts)
+        addressed, dispatcher, weights, compute = _steps_of(experts)
         ids, scores, aux_loss = self._route_share(x, return_aux, mask)
         tokens = split.share_of_input(x)
-        started = dispatcher.start(Batch(tokens, ids, scores), weights)
+        started = dispatcher.start(Batch(tokens, addressed(ids), scores), weights)
         shared = None if self.shared is None else self.shared(tokens, split.own_mask(mask))
         arrived = dispatcher.finish(started)
         y = dispatcher.combine(compute(arrived), arrived)
@@ -219,12 +220,16 @@ def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
     return router.is_one_operator() and not experts.placement.is_spread
 
 
-def _steps_of(experts: nn.Layer) -> tuple[Dispatcher, tuple[Tensor | None, ...], Compute]:
-    """Return their dispatcher, their weights, and how they compute."""
+def _steps_of(experts: nn.Layer) -> tuple[Address, Dispatcher, tuple[Tensor | None, ...], Compute]:
+    """Return how they are addressed, their dispatcher, their weights, and how they compute."""
     if runs_only(experts, ExpertBank.forward):
-        return experts.dispatcher(), experts.weights(), experts.compute
+        return experts.addressed, experts.dispatcher(), experts.weights(), experts.compute
     # A hook or an override must see the whole call, in which they take these same steps.
-    return LOCAL, (), functools.partial(_call_whole, experts)
+    return _unchanged, LOCAL, (), functools.partial(_call_whole, experts)
+
+
+def _unchanged(ids: Tensor) -> Tensor:
+    return ids
 
 
 def _call_whole(experts: nn.Layer, batch: Batch) -> Tensor:

@@ -126,6 +126,14 @@ def adopt_slots(optimizer: Optimizer, draft: Optimizer) -> None:
         optimizer._need_refuse = True
 
 
+def take_up_pending_state(optimizer: Optimizer) -> None:
+    """Make the slots that `set_state_dict` has left for the first step to make."""
+    if optimizer._accumulators_holder:
+        trained = (p for p in parameters_of(optimizer) if not p.stop_gradient)
+        if wanted := [p for p in trained if not slots_of(optimizer, p)[0]]:
+            adopt_slots(optimizer, draft_with_slots(optimizer, wanted, with_pending_state=True))
+
+
 def look_ahead_steps(optimizer: Optimizer) -> int:
     """Return the number of steps that a LookAhead has taken."""
     steps = optimizer._global_step_var

@@ -46,6 +46,11 @@ def adopt_values(tensor: Tensor, values: Tensor) -> None:
     values._share_underline_tensor_to(tensor)
 
 
+def mark_as_changed(tensor: Tensor) -> None:
+    """Tell Paddle of a write that went past it, as one of its own in-place operators would."""
+    tensor._bump_inplace_version()
+
+
 def beside(other: Tensor, tensor: Tensor) -> Tensor:
     """Return `tensor` on the device of `other`, in dygraph. 2.6's `to` takes no place."""
     place = other.place

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor, nn
@@ -21,11 +22,11 @@ class LoraAdapter(nn.Layer):
         scale: `[local experts, 1, 1]`. A buffer, so that a saved adapter brings its own.
     """
 
-    def __init__(self, weight: Tensor, first_expert: int, rank: int, scale: float) -> None:
+    def __init__(self, weight: Tensor, experts: Sequence[int], rank: int, scale: float) -> None:
         super().__init__()
         count, fan_in, fan_out = weight.shape
         dtype = _wide_dtype(weight)
-        start = ExpertUniform(first_expert, bound=1 / math.sqrt(fan_in))
+        start = ExpertUniform(experts, bound=1 / math.sqrt(fan_in))
         self.a = self.create_parameter([count, fan_in, rank], None, dtype, False, start)
         self.b = self.create_parameter(
             [count, rank, fan_out], None, dtype, False, nn.initializer.Constant(0)

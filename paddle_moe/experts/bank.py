@@ -62,7 +62,8 @@ class ExpertBank(WithRankLocalState, PlannedLayer, DispatchingLayer):
             `[..., d_model]`.
         """
         dispatcher = self.dispatcher()
-        arrived = dispatcher.finish(dispatcher.start(Batch(x, ids, scores), self.weights()))
+        started = dispatcher.start(Batch(x, self.addressed(ids), scores), self.weights())
+        arrived = dispatcher.finish(started)
         return dispatcher.combine(self.compute(arrived), arrived)
 
     def dispatcher(self) -> Dispatcher:
@@ -70,6 +71,10 @@ class ExpertBank(WithRankLocalState, PlannedLayer, DispatchingLayer):
         if self._awaits_plan and self.training:
             _refuse_fleet()
         return self._dispatcher
+
+    def addressed(self, ids: Tensor) -> Tensor:
+        """Return what the dispatcher knows these experts by."""
+        return ids
 
     def compute(self, batch: Batch) -> Tensor:
         """As `forward`, for tokens that have arrived, with ids numbered within this rank."""

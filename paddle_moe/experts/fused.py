@@ -15,14 +15,15 @@ from ..ops.experts import ExpertArguments, gemm_path, run_experts
 from ..ops.library import GEMM_CHOICES, native
 from ..ops.weights import Weights
 from .adapter import LoraAdapter
-from .bank import ExpertBank, place_experts
+from .bank import place_experts
 from .initializer import ExpertUniform
+from .stacked import StackedExperts
 
 _GATED = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
 _PLAIN = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 
 
-class Experts(ExpertBank):
+class Experts(StackedExperts):
     """`num_experts` feed-forward networks, called with ids and scores from any router.
 
     Args:
@@ -132,7 +133,7 @@ class Experts(ExpertBank):
         return self.create_parameter(
             [len(self.local_experts), fan_in, fan_out],
             dtype=paddle.get_default_dtype(),
-            default_initializer=ExpertUniform(self.local_experts.start),
+            default_initializer=ExpertUniform(self.local_experts),
         )
 
     def _new_bias(self, width: int) -> Tensor:

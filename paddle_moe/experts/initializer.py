@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -17,7 +17,7 @@ _UNIFORM = Operator("uniform")
 
 
 class ExpertUniform(nn.initializer.Initializer):
-    """Fills `[experts, fan_in, fan_out]` as `nn.Linear` would each matrix, from `first_expert` on.
+    """Fills `[rows, fan_in, fan_out]` as `nn.Linear` would each matrix, by the ids of `experts`.
 
     Given a `bound`, values lie within that instead.
 
@@ -25,21 +25,27 @@ class ExpertUniform(nn.initializer.Initializer):
     afterwards do not depend on the layout either.
     """
 
-    def __init__(self, first_expert: int, bound: float | None = None) -> None:
+    def __init__(self, experts: Sequence[int], bound: float | None = None) -> None:
         super().__init__()
-        self._first_expert, self._bound = first_expert, bound
+        self._experts, self._bound = experts, bound
         self._seed = draw_seed() >> 1
 
     def forward(self, parameter: Tensor, block: Any = None) -> Tensor | None:
         """Set `parameter`, as Paddle's initializers do in the current mode."""
-        _, fan_in, fan_out = shape = list(parameter.shape)
-        first = self._first_expert * fan_in * fan_out
+        (rows, fan_in, fan_out), experts = parameter.shape, self._experts
         bound = self._bound or math.sqrt(6 / (fan_in + fan_out))
 
-        def values() -> Tensor:
-            like = paddle.empty([1], "float32")
+        def run_from(expert: int, count: int) -> Tensor:
+            like, shape = paddle.empty([1], "float32"), [count, fan_in, fan_out]
+            first = expert * fan_in * fan_out
             outputs = _UNIFORM(Like=like, shape=shape, seed=self._seed, first=first, bound=bound)
-            wide = outputs["Values"]
+            return outputs["Values"]
+
+        def values() -> Tensor:
+            if isinstance(experts, range):
+                wide = run_from(experts.start, rows)
+            else:  # Any values do for the free rows that follow.
+                wide = paddle.concat([run_from(experts[r % len(experts)], 1) for r in range(rows)])
             return wide if dtype_name(parameter) == "float32" else wide.astype(parameter.dtype)
 
         return initialize(parameter, block, values)

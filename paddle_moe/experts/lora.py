@@ -109,7 +109,7 @@ def _require_unshared(banks: dict[str, ExpertBank]) -> None:
 def _new_adapters(bank: Experts, rank: int, scale: float) -> list[LoraAdapter]:
     adapters = []
     for weight in (bank.up_weight, bank.down_weight):
-        adapter = LoraAdapter(weight, bank.local_experts.start, rank, scale)
+        adapter = LoraAdapter(weight, bank.local_experts, rank, scale)
         if hasattr(weight, "dp_comm"):  # Says where `fmoe` averages a gradient.
             adapter.a.dp_comm = adapter.b.dp_comm = weight.dp_comm
         adapters.append(adapter)

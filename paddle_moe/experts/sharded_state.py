@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import paddle
@@ -21,7 +21,7 @@ def outside_experts(state: Mapping[str, Value], expert_ids: Mapping[str, int]) -
 
 def is_stacked(tensor: Tensor, placement: Placement) -> bool:
     """Say whether the first axis of such an entry runs over this rank's experts."""
-    return list(tensor.shape[:1]) == [len(placement.local_experts)]
+    return list(tensor.shape[:1]) == [placement.local_room]
 
 
 def sharded_state(
@@ -49,14 +49,39 @@ def require_sharded_state() -> None:
         )
 
 
+def derived_state(
+    derive: Callable[[dict[str, Any]], dict[str, Any]], of_model: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return an optimizer's sharded state dict. It wants the parameters' free rows to be seen."""
+    wholes = {key: w.with_free_rows for key, w in of_model.items() if hasattr(w, "with_free_rows")}
+    state = derive({**of_model, **wholes})
+    for key, weight in state.items():
+        owner = key.rpartition(".")[0]
+        if owner in wholes and weight.local_shape == wholes[owner].local_shape:
+            state[key] = _first_rows(weight, of_model[owner].local_shape[0])
+    return state
+
+
 def _share_of_stack(key: str, tensor: Tensor, placement: Placement) -> Any:
     if not is_stacked(tensor, placement):
         raise ValueError(
             f"{key} belongs to spread experts, but it is not known how it is split: its shape "
-            f"{tensor.shape} does not begin with this rank's {len(placement.local_experts)} experts"
+            f"{tensor.shape} does not begin with this rank's {placement.local_room} experts"
         )
     rest = tuple(tensor.shape[1:])
-    offset = (placement.local_experts.start, *(0 for _ in rest))
-    return dist.ShardedWeight(
+    offset = (placement.local_experts[0], *(0 for _ in rest))
+    whole = dist.ShardedWeight(
         key, tensor, tuple(tensor.shape), (placement.num_experts, *rest), offset
     )
+    return _first_rows(whole, len(placement.local_experts)) if placement.has_spares else whole
+
+
+def _first_rows(whole: Any, count: int) -> Any:
+    """Describe a view, so that a load reaches the tensor itself."""
+    view = whole.local_tensor.detach()[:count]
+    view.name = whole.local_tensor.name
+    part = dist.ShardedWeight(
+        whole.key, view, tuple(view.shape), whole.global_shape, whole.global_offset
+    )
+    part.with_free_rows = whole
+    return part

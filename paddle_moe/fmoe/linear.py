@@ -36,7 +36,7 @@ class FMoELinear(nn.Layer):
         self.in_feat = require_count("in_feat", in_feat, native.max_width)
         self.out_feat = require_count("out_feat", out_feat, native.max_width)
         self.rank, dtype = rank, paddle.get_default_dtype()
-        start = ExpertUniform(rank * num_expert, in_feat**-0.5)
+        start = ExpertUniform(range(rank * num_expert, (rank + 1) * num_expert), in_feat**-0.5)
         self.weight = self.create_parameter(
             [num_expert, out_feat, in_feat], None, dtype, False, start
         )

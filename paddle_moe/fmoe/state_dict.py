@@ -76,7 +76,7 @@ def _of_experts(moe: FMoE, prefix: str, key: str, states: list[State]) -> Array:
             f"state_dicts hold {len(saved)} experts under {prefix!r}, but the layer has "
             f"{moe.num_expert} on each of {moe.world_size} rank(s)"
         )
-    first = moe.placement.local_experts.start if len(saved) > moe.num_expert else 0
+    first = moe.placement.local_experts[0] if len(saved) > moe.num_expert else 0
 
     def of_one(local: int) -> Array:
         state, saved_key, row = saved[first + local]

@@ -88,7 +88,7 @@ class _UnfusedExperts(Experts):
 
     def compute(self, batch: Batch) -> Tensor:
         x, ids, scores, *_ = batch
-        slots = SortedSlots(ids, len(self.local_experts))
+        slots = SortedSlots(ids, self.placement.local_room)
         rows = grouped_linear(slots.from_tokens(x), self.up_weight, self.up_bias, slots.counts)
         if rows.shape[0] > 0:
             rows = self._function(rows)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import nn
 
@@ -9,14 +11,14 @@ from .._paddle.fleet import Group
 from .expert_weights import is_stacked
 
 
-def keep_only(experts: nn.Layer, own: range) -> None:
-    """Let go of other ranks' experts."""
+def keep_only(experts: nn.Layer, own: Sequence[int]) -> None:
+    """Let go of all but this run of the experts."""
     if not is_stacked(experts):
         for expert_id in set(range(len(experts))) - set(own):
             experts[expert_id] = None
         return
     for name, whole in list(experts.named_parameters()):
-        share = whole.detach()[own.start : own.stop]
+        share = whole.detach()[own[0] : own[-1] + 1]
         parameter = paddle.create_parameter(share.shape, share.dtype)
         parameter.set_value(share)
         parameter.stop_gradient = whole.stop_gradient

@@ -11,6 +11,7 @@ from .._paddle.optimizers import ClipGradBase, Gradients
 from .._paddle.tensors import dtype_name, squared_norm
 from ..ops.collectives import sum_over_ranks
 from ..ops.ranks import Ranks
+from .gradients import counted_parts
 
 
 class GlobalNormClip(ClipGradBase):
@@ -26,15 +27,16 @@ class GlobalNormClip(ClipGradBase):
 
     def __call__(self, gradients: Gradients) -> Gradients:
         """Scale the gradients. Every rank takes part, even one that has none."""
-        counted = [g for p, g in gradients if _is_clipped(p, g) and self._counts_here(p)]
+        counted = [(p, g) for p, g in gradients if _is_clipped(p, g) and self._counts_here(p)]
         norm = global_norm(counted, self._ranks)
         limit = paddle.to_tensor([self.clip_norm], "float64")
         factor = limit / paddle.maximum(norm, limit)
         return [(p, scaled(g, factor) if _is_clipped(p, g) else g) for p, g in gradients]
 
 
-def global_norm(grads: list[Tensor], ranks: Ranks) -> Tensor:
+def global_norm(gradients: Gradients, ranks: Ranks) -> Tensor:
     """Return the 2-norm of all the ranks' gradients together, as one float64 element."""
+    grads = [part for parameter, grad in gradients for part in counted_parts(parameter, grad)]
     squares = [squared_norm(grad if _is_wide(grad) else grad.astype("float32")) for grad in grads]
     parts = [square.astype("float64").reshape([1]) for square in squares]
     own = paddle.concat([paddle.zeros([1], "float64"), *parts])

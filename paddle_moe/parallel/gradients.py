@@ -25,6 +25,12 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return find_gradient(parameter)
 
 
+def counted_parts(parameter: Tensor, gradient: Tensor) -> list[Tensor]:
+    """Return what the norm takes of it. Of an expert with several copies, only the first counts."""
+    runs = getattr(parameter, "counted_rows", None)
+    return [gradient] if runs is None else [gradient[run.start : run.stop] for run in runs]
+
+
 class Usage:
     """Tells a gradient from the zeros that a fused buffer gives even an unused parameter."""
 

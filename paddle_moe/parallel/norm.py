@@ -27,7 +27,7 @@ def grad_norm(optimizer: Any) -> Tensor:
             f"{type(optimizer).__name__}"
         )
     plan = optimizer.plan
-    counted = [grad for p, grad in optimizer.true_gradients() if plan[p].counts_in_norm]
+    counted = [(p, grad) for p, grad in optimizer.true_gradients() if plan[p].counts_in_norm]
     with paddle.no_grad():
         return global_norm(counted, plan.topology.world).astype("float32").reshape([])
 

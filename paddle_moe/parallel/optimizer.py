@@ -19,12 +19,14 @@ from .._paddle.fused_buffers import (
 )
 from .._paddle.optimizers import Gradients, parameters_of, unwrapped
 from .._paddle.tensors import after_each_gradient
+from ..experts.sharded_state import derived_state
 from ..routing.router import Router, update_selection_bias
 from .buckets import Route, sum_in_buckets
 from .fleet.sharding import Shards
 from .gradients import Usage, find_gradient, gradient_of
 from .plan import Plan
 from .survey import Survey
+from .trainer import ExpertTrainer
 
 # By the plain optimizer, which a script may well hand to a checkpoint in place of the prepared one.
 _plans: weakref.WeakKeyDictionary[Optimizer, Plan] = weakref.WeakKeyDictionary()
@@ -59,6 +61,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         self._usage = Usage(self._fused)
         self._survey = Survey(plan, parameters, self._usage)
         self._is_reduced = self._watches_backward = False
+        self.expert_trainer = ExpertTrainer(self, layers, self._survey)
 
     @paddle.no_grad()
     def step(self) -> None:
@@ -95,6 +98,10 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         keep_gradients_in_place(self._fused)
         if not set_to_zero:
             self._usage.forget()
+
+    def sharded_state_dict(self, model_sharded_state_dict: dict[str, Any]) -> dict[str, Any]:
+        """As for `AdamW`, leaving out the experts' spare rows."""
+        return derived_state(self._wrapped.sharded_state_dict, model_sharded_state_dict)
 
     @paddle.no_grad()
     def true_gradients(self) -> Gradients:
@@ -163,6 +170,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
             self._sum_as_planned(dense)
             shards.reduce(dense, experts)
             self._average(shards.dense_gradients())
+        self.expert_trainer.sum_over_copies(experts)
         self._is_reduced = True
 
     def _sum_as_planned(self, parameters: list[Tensor]) -> None:

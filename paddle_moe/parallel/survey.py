@@ -43,6 +43,10 @@ class Survey:
         _require_scaled_alike(factors[measured > 0])
         return [parameter for parameter in trained if has_gradient[plan[parameter].index]]
 
+    def forget_sizes(self) -> None:
+        """Note that the gradients are about to change for a good reason."""
+        self._probe.take_factor()
+
     def _refuse_partly_frozen(self, trains: np.ndarray) -> None:
         plan = self._plan
         keys = [

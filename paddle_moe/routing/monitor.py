@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 
 from .._paddle.tensors import beside
 from ..checks import require_layer
+from ..dispatch.placement import Placement
 from .router import Router
 
 
@@ -20,7 +21,7 @@ class RoutingStats:
     Attributes:
         tokens: How many it routed, not counting padding.
         expert_load: The slots that each expert was chosen for, before any were dropped.
-        rank_load: The same, summed over each rank's experts.
+        rank_load: The same, summed over each rank's experts, as they are placed at the read.
         dropped_share: The share of the slots that a capacity dropped.
         imbalance: The busiest expert's load over the mean load; 1 is even.
         dead_experts: How many experts got nothing.
@@ -48,8 +49,9 @@ class RoutingMonitor:
 
     def __init__(self, model: nn.Layer) -> None:
         require_layer("model", model)
-        layers = model.named_sublayers(include_self=True)
-        self._routers = {name: layer for name, layer in layers if isinstance(layer, Router)}
+        layers = dict(model.named_sublayers(include_self=True))
+        self._routers = {name: layer for name, layer in layers.items() if isinstance(layer, Router)}
+        self._blocks = {id(getattr(layer, "router", None)): layer for layer in layers.values()}
         self._at_last_read = {name: router.totals() for name, router in self._routers.items()}
         self._latest: dict[str, RoutingStats] = {}
         self._imbalance: dict[str, list[tuple[int, float]]] = {name: [] for name in self._routers}
@@ -63,7 +65,8 @@ class RoutingMonitor:
             totals = router.totals()
             since = totals - beside(totals, self._at_last_read[name])
             self._at_last_read[name] = totals
-            stats = self._latest[name] = _stats(router.sum_over_batches(since), router)
+            stats = _stats(router.sum_over_batches(since), self._placement_behind(router))
+            self._latest[name] = stats
             history = self._imbalance[name]
             history.append((len(history) if step is None else step, stats.imbalance))
         return dict(self._latest)
@@ -75,17 +78,24 @@ class RoutingMonitor:
         from .picture import draw  # Imports matplotlib.
 
         loads = {name: stats.expert_load for name, stats in self._latest.items()}
-        draw(loads, self._imbalance, path)
+        rank_loads = {name: stats.rank_load for name, stats in self._latest.items()}
+        draw(loads, rank_loads, self._imbalance, path)
+
+    def _placement_behind(self, router: Router) -> Placement:
+        """Return that of the experts beside it, which may have moved."""
+        experts = getattr(self._blocks.get(id(router)), "experts", None)
+        placement = getattr(experts, "placement", None)
+        return placement if isinstance(placement, Placement) else router.placement()
 
 
-def _stats(totals: Tensor, router: Router) -> RoutingStats:
+def _stats(totals: Tensor, placement: Placement) -> RoutingStats:
     *counts, tokens, entropy, dropped = totals.tolist()
     load = np.array(counts, "int64")
     slots = max(1, load.sum())
     return RoutingStats(
         tokens=int(tokens),
         expert_load=tuple(load.tolist()),
-        rank_load=router.placement().rank_load(load.tolist()),
+        rank_load=placement.rank_load(load.tolist()),
         dropped_share=float(dropped / slots),
         imbalance=float(load.max() * len(load) / slots),
         dead_experts=int((load == 0).sum()),

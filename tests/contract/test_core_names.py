@@ -16,6 +16,7 @@ from paddle_moe._paddle import (
     modes,
     operators,
     recompute,
+    state_dicts,
     sublayers,
     tensors,
 )
@@ -88,6 +89,30 @@ def test_hooks_are_numbered_in_turn():
     assert [tensors.count_gradient_hooks(weight) for _ in range(2)] == [1, 1]
     weight.sum().backward()
     assert weight.grad.item() == 2
+
+
+@contract("_bump_inplace_version")
+def test_a_backward_pass_refuses_a_weight_that_is_marked_as_changed():
+    weight = paddle.create_parameter([1], "float32")
+    square = weight * weight
+    tensors.mark_as_changed(weight)
+    with pytest.raises(RuntimeError, match="inplace"):
+        square.backward()
+
+
+@contract("_state_dict_impl")
+def test_a_layer_sees_the_state_dict_that_its_parent_loads():
+    class Noting(state_dicts.WithSavedPlacement, nn.Linear):
+        def _saved_placement(self):
+            return paddle.ones([1])
+
+        def _before_load(self, incoming):
+            seen.append(sorted(incoming))
+            return lambda: seen.append(self.weight.item())
+
+    seen, model = [], nn.Sequential(Noting(1, 1, bias_attr=False))
+    assert model.set_state_dict(model.state_dict() | {"0.weight": paddle.ones([1, 1])}) == ([], [])
+    assert seen == [["placement", "weight"], 1, 1]
 
 
 @contract("_parameters")

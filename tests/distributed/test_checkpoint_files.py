@@ -46,7 +46,7 @@ DAMAGE = {
     "checkpoint.json: [Errno 2]": lambda folder, _: (folder / "checkpoint.json").unlink(),
     "cannot read": lambda folder, _: os.truncate(folder / "checkpoint.json", 50),
     "is not the manifest": edited(format="other"),
-    "format version 3": edited(version=3),
+    "format version 4": edited(version=4),
     "checkpoint.json is damaged: its checksum": edited(extra=7),
     "its checksum is wrong": edited(version=1),
 }

@@ -56,6 +56,8 @@ class Plan:
     shared: bool = False
     own_experts: bool = False
     lora: bool = False
+    spares: int = 0
+    rebalances: bool = False  # After every step.
     optimizer: str = "Momentum"
     param_groups: bool = False
     main_grad: bool = False
@@ -159,6 +161,8 @@ def build(plan, ep_group):
 def parts_of(model, plan):
     """Each tensor by its name in one process, with its whole shape and the index of this part."""
     for name, tensor in model.state_dict().items():
+        if name.endswith(".placement"):
+            continue
         layer = model
         for step in name.split(".")[:-1]:
             layer = layer if step.endswith("_lora") else layer._sub_layers[step]
@@ -168,7 +172,7 @@ def parts_of(model, plan):
         shape, index = list(tensor.shape), [slice(None)] * len(tensor.shape)
         if hasattr(layer, "local_experts"):
             shape[0] = layer.num_experts
-            index[0] = slice(layer.local_experts.start, layer.local_experts.stop)
+            index[0] = list(layer.local_experts)
         elif getattr(tensor, "is_distributed", False):
             axis, rank = 0 if ".row." in name else -1, layer.model_parallel_group.rank
             index[axis] = slice(rank * shape[axis], (rank + 1) * shape[axis])
@@ -245,11 +249,14 @@ def start_model(plan, ep_group=None):
         values = paddle.to_tensor(np.ascontiguousarray(start_of(name, shape)[index]))
         with paddle.no_grad():
             tensor.copy_(values, True)
-    return model
+    return parallel.add_spares(model, plan.spares) if plan.spares else model
 
 
 def outcome(model, plan, losses, norms):
-    parts = [(name, to_float64(t), index) for name, t, _, index in parts_of(model, plan)]
+    parts = [
+        (name, to_float64(t)[: len(index[0]) if isinstance(index[0], list) else None], index)
+        for name, t, _, index in parts_of(model, plan)
+    ]
     return {"losses": losses, "norms": norms, "parts": parts}
 
 
@@ -349,7 +356,7 @@ def train_rank(plan):
     if plan.load:
         parallel.load_checkpoint(plan.load, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
 
-    losses, norms = [], []
+    losses, norms, moves = [], [], []
     for step in plan.steps:
         overflows = step == plan.overflow_at and dist.get_rank() == dist.get_world_size() - 1
         weight = next((p for p in bare.parameters() if p.ndim == 3), None)
@@ -368,11 +375,23 @@ def train_rank(plan):
             take_step(optimizer, scaler)
         if hook:
             hook.remove()
+        if plan.rebalances:
+            pretend_busy(bare, 3 * step % EXPERTS)
+            moves += parallel.rebalance(model, optimizer, min_gain=0).values()
         rate.step()
     if plan.save:
         parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
     scale, losses = scaler and scaler._scale.item(), whole_losses(plan, losses)
-    return outcome(bare, plan, losses, norms) | {"data_rank": data_rank, "scale": scale}
+    more = {"data_rank": data_rank, "scale": scale, "moves": moves}
+    return outcome(bare, plan, losses, norms) | more
+
+
+def pretend_busy(model, expert):
+    """Make up a load under which `rebalance` moves much, and copies this expert if it can."""
+    for layer in model.sublayers():
+        if hasattr(layer, "measured_load") and layer.measured_load():
+            ids = range(layer.num_experts)
+            layer.set_measured_load([100 if e == expert else (e - expert) % 5 + 1 for e in ids])
 
 
 def whole_losses(plan, own):

@@ -44,8 +44,17 @@ def set_counters(owner: Optimizer | LRScheduler, counters: dict[str, Any]) -> No
 
 def require_no_other_state(optimizer: Optimizer) -> None:
     """Refuse a subclass that keeps tensors, or anything for each parameter, outside its slots."""
+    if attribute := other_state(optimizer):
+        raise CheckpointError(
+            f"{attribute} holds state outside the optimizer's accumulators, which a checkpoint "
+            "would lose"
+        )
+
+
+def other_state(optimizer: Optimizer) -> str | None:
+    """Name the first attribute that does, if there is one."""
     if not (names := _own_names(optimizer, with_settings=True)):
-        return
+        return None
     parameters = parameters_of(optimizer)
     saved = set(map(id, _leaves([parameters, [slots_of(optimizer, p) for p in parameters]])))
     handles = {handle for p in parameters for handle in (p.name, id(p))}
@@ -56,10 +65,8 @@ def require_no_other_state(optimizer: Optimizer) -> None:
         if any(id(tensor) not in saved for tensor in tensors) or any(
             isinstance(key, Tensor) or key in handles for key in keys
         ):
-            raise CheckpointError(
-                f"{type(optimizer).__name__}.{name} holds state outside the optimizer's "
-                "accumulators, which a checkpoint would lose"
-            )
+            return f"{type(optimizer).__name__}.{name}"
+    return None
 
 
 def _counter_names(owner: Optimizer | LRScheduler) -> list[str]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,19 +26,24 @@ BLOCK_BYTES = 2**24
 
 
 def write_shard(
-    folder: Path, shard: str, parts: dict[str, tuple[Piece, Array]]
-) -> tuple[int, dict[str, Stored]]:
+    folder: Path, shard: str, parts: dict[tuple[str, Piece], Array]
+) -> tuple[int, list[tuple[str, Stored]]]:
     """Write contiguous arrays through to the disk. Return the size, and the manifest's entries."""
-    path = folder / shard
+    path, counts = folder / shard, Counter(key for key, _ in parts)
+    entries, named = [], {}
+    for (key, piece), values in parts.items():
+        name = f"{key}[{piece.start}]" if counts[key] > 1 else None
+        entries.append((key, _entry(shard, piece, values)._replace(name=name)))
+        named[name or key] = _storable(values)
     path.parent.mkdir(parents=True, exist_ok=True)
     # safetensors makes its files private. An empty one shows what the umask asks for.
     path.touch(exist_ok=False)
     mode = path.stat().st_mode
-    save_file({key: _storable(values) for key, (_, values) in parts.items()}, path)
+    save_file(named, path)
     if path.stat().st_mode != mode:
         path.chmod(mode)
     flush(path, path.parent)
-    return path.stat().st_size, {key: _entry(shard, *part) for key, part in parts.items()}
+    return path.stat().st_size, entries
 
 
 def checksum_of(values: Array) -> int:
@@ -104,7 +110,7 @@ class Reader(ExitStack):
         ranges, shard = stored.piece.ranges(), self._shards[stored.shard]
         if not all(common := _overlap(ranges, wanted)):
             return
-        saved = shard.get_slice(key)
+        saved = shard.get_slice(stored.name or key)
         if tuple(saved.get_shape()) != stored.piece.own_shape():
             raise self._damaged(stored.shard, f"its part of {key} has shape {saved.get_shape()}")
         if not ranges:

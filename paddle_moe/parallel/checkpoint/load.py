@@ -15,6 +15,7 @@ from ...checks import require_flag
 from .errors import CheckpointError
 from .files import Reader
 from .job import Job
+from .placements import PLACEMENTS, restore_placements
 from .slots import Slots
 from .staging import stage
 from .state import MODEL, model_state
@@ -40,7 +41,7 @@ def load_checkpoint(
         CheckpointError: On every rank, if any failed.
     """
     job = Job("load", folder, model, optimizer, scaler)
-    of_model = job.together(lambda: model_state(model, job.topology))
+    of_model = whole_model = job.together(lambda: model_state(model, job.topology))
     with ExitStack() as stack:
         reader = job.together(lambda: stack.enter_context(Reader(job.folder)))
         saved = reader.manifest
@@ -67,4 +68,5 @@ def load_checkpoint(
             arrays.write(tensor, values)
 
     job.together(write)
+    restore_placements(saved.state.get(PLACEMENTS, {}), model, whole_model, job)
     return extra

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .errors import CheckpointError
 from .pieces import Piece, flaw_in
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "checkpoint.json"
 SHARD_FOLDER, SHARD_FILE = r"shards-[0-9a-f]{32}", r"rank-\d+\.safetensors"
 
@@ -25,6 +25,7 @@ class Stored(NamedTuple):
 
     Attributes:
         block_rows: How many indices of the first axis each checksum covers.
+        name: Its name in the shard, if that is not its key, as when the shard has several pieces.
     """
 
     piece: Piece
@@ -32,6 +33,7 @@ class Stored(NamedTuple):
     dtype: str | None = None
     block_rows: int | None = None
     checksums: list[int] | None = None
+    name: str | None = None
 
 
 class Manifest(NamedTuple):
@@ -50,7 +52,9 @@ class Manifest(NamedTuple):
     def text(self) -> str:
         """Return the file's content."""
         tensors = {key: list(map(_flat, pieces)) for key, pieces in self.tensors.items()}
-        head = {"format": _FORMAT, "version": self.version}
+        # Earlier releases can read what needs nothing newer.
+        has_names = any(stored.name for pieces in self.tensors.values() for stored in pieces)
+        head = {"format": _FORMAT, "version": self.version if has_names else min(self.version, 2)}
         fields = head | {"shards": self.shards, "tensors": tensors} | self.state
         return json.dumps(fields | {"checksum": _checksum(fields)})
 
@@ -104,6 +108,8 @@ def _parsed(fields: dict[str, Any]) -> Manifest:
 
 def _flat(stored: Stored) -> dict[str, Any]:
     fields = stored._asdict()
+    if stored.name is None:
+        del fields["name"]
     return fields.pop("piece")._asdict() | fields
 
 

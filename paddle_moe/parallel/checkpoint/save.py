@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -23,6 +24,7 @@ from .folder import claimed, commit
 from .job import Job
 from .manifest import Manifest, Stored
 from .pieces import Piece, flaw_in
+from .placements import PLACEMENTS, placements_of
 from .slices import join_slices, values_of
 from .slots import Slots
 from .state import Held, model_state
@@ -67,24 +69,29 @@ def save_checkpoint(
         return slots, job.progress.state() | {"extra": encode("extra", extra)}
 
     slots, state = job.together(collect)
+    if placements := placements_of(model, of_model, job):
+        state[PLACEMENTS] = placements
     if require_flag("skip_frozen", skip_frozen):
         of_model = {key: held for key, held in of_model.items() if not held.is_frozen}
     held = of_model | job.together(lambda: join_slices(slots, job.topology.sharding))
-    offers = job.together(lambda: {key: _offer(one) for key, one in held.items()})
+    offers = job.together(lambda: {key: _offers(one) for key, one in held.items()})
     names, all_offers = zip(*job.gather((uuid.uuid4().hex, offers)), strict=True)
     writers, rank = _share_out(all_offers), job.topology.world.rank
     shards = [f"shards-{names[0]}/rank-{each}.safetensors" for each in range(len(names))]
 
-    def write() -> tuple[int, dict[str, Stored]]:
-        own = {key: one for key, one in held.items() if writers[key, one.piece] == rank}
-        parts = {key: (one.piece, values_of(one)) for key, one in own.items()}
+    def write() -> tuple[int, list[tuple[str, Stored]]]:
+        parts: dict[tuple[str, Piece], arrays.Array] = {}
+        for key, one in held.items():
+            if own := [(piece, at) for piece, at in one.pieces() if writers[key, piece] == rank]:
+                values = values_of(one)
+                parts |= {(key, piece): np.asarray(values[at], order="C") for piece, at in own}
         return write_shard(job.folder, shards[rank], parts)
 
     with ExitStack() as stack:
         job.on_first_rank(lambda: stack.enter_context(claimed(job.folder)))
         sizes, entries = zip(*job.gather(job.together(write)), strict=True)
         tensors = defaultdict(list)
-        for key, stored in (item for of_shard in entries for item in of_shard.items()):
+        for key, stored in (item for of_shard in entries for item in of_shard):
             tensors[key].append(stored)
         manifest = Manifest(dict(zip(shards, sizes, strict=True)), tensors, state)
         job.on_first_rank(lambda: commit(job.folder, manifest))
@@ -97,9 +104,9 @@ class _Offer(NamedTuple):
     checksum: int | None  # Only where copies may differ.
 
 
-def _offer(held: Held) -> _Offer:
+def _offers(held: Held) -> list[_Offer]:
     checksum = checksum_of(arrays.read(held.tensor)) if held.may_differ else None
-    return _Offer(held.piece, dtype_name(held.tensor), checksum)
+    return [_Offer(piece, dtype_name(held.tensor), checksum) for piece, _ in held.pieces()]
 
 
 def _under_other_ranks_keys(of_model: dict[str, Held], job: Job) -> dict[str, Held]:
@@ -124,11 +131,11 @@ def _require_values(of_model: dict[str, Held]) -> None:
             raise CheckpointError(f"{key} was made under LazyGuard, and has no values yet")
 
 
-def _share_out(all_offers: tuple[dict[str, _Offer], ...]) -> dict[tuple[str, Piece], int]:
+def _share_out(all_offers: tuple[dict[str, list[_Offer]], ...]) -> dict[tuple[str, Piece], int]:
     """Give each piece to the least burdened of the ranks that hold it. All come to one result."""
     holders: dict[str, dict[_Offer, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, offers in enumerate(all_offers):
-        for key, offer in offers.items():
+        for key, offer in ((key, offer) for key, own in offers.items() for offer in own):
             holders[key][offer].append(rank)
     burdens: Counter[int] = Counter()
     writers = {}

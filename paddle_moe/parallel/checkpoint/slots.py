@@ -147,4 +147,5 @@ def _placed(key: str, name: str, slot: Tensor, shape: tuple[int, ...], owner: He
             f"{key} is split among ranks, and it is not known how its slot {name} is: that has "
             f"shape {list(shape)}, beside this rank's {list(own)}"
         )
-    return Held(slot, piece._replace(shape=leading + piece.shape, axis=len(leading) + piece.axis))
+    piece = piece._replace(shape=leading + piece.shape, axis=len(leading) + piece.axis)
+    return Held(slot, piece, experts=owner.experts)

@@ -89,7 +89,11 @@ def _is_one_ranks_power(reader: Reader, source: str) -> bool:
 
 def _read(reader: Reader, source: str, held: Held) -> Array:
     if reader.shape(source) == held.piece.shape:
-        return reader.read(source, held.piece)
+        parts = [reader.read(source, piece) for piece, _ in held.pieces()]
+        if held.experts is None:
+            return parts[0]
+        free_rows = held.piece.own_shape()[held.piece.axis] - len(parts)
+        return np.concatenate(parts + parts[-1:] * free_rows, held.piece.axis)
     power = reader.read(source, Piece(reader.shape(source), 0, 0, 1)).flat[0]
     return np.full(held.piece.own_shape(), power)
 
