@@ -23,6 +23,8 @@ from .modes import in_to_static, is_called_from
 
 __all__ = ["Group", "HybridParallelOptimizer", "MetaParallelBase", "PipelineLayer"]
 
+OUR_WRAPPER = "paddle_moe_made"  # Set on those wrappers for stages 2 and 3 that spare the experts.
+
 
 def hybrid_group() -> Any:
     """Return fleet's record of its groups, or None if it has not been started."""
@@ -58,11 +60,13 @@ def is_handed_to_fleet() -> bool:
 
 def model_wrappers(model: nn.Layer) -> list[nn.Layer]:
     """Return the wrappers, outermost first, and last the user's own model."""
+    if vars(model).get(OUR_WRAPPER):
+        return [model, *model_wrappers(model._layer)]
     kinds = (paddle.DataParallel, MetaParallelBase, MixPrecisionLayer)
     return [model, *model_wrappers(model._layers)] if isinstance(model, kinds) else [model]
 
 
-def find_wrapper(kind: type, model: nn.Layer) -> Any:
+def find_wrapper(kind: type | tuple[type, ...], model: nn.Layer) -> Any:
     """Return the outermost of those of a kind, or None."""
     return next((layer for layer in model_wrappers(model) if isinstance(layer, kind)), None)
 

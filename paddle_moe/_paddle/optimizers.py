@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import paddle
@@ -78,6 +79,31 @@ def replace_clips(optimizer: Optimizer, replace: Callable[[Any], Any]) -> None:
 def append_update(optimizer: Optimizer, loss: Tensor, startup: Any, gradients: Gradients) -> Any:
     """Add clipping and the update to a static program: the second half of `minimize`."""
     return optimizer._apply_optimize(loss, startup, gradients)
+
+
+def update_only(wrapper: Any, tensors: list[Tensor]) -> None:
+    """Leave the plain optimizer with these in place of the parameters of the same names.
+
+    For `parameters_of`, the wrapper keeps them all.
+    """
+    wrapper._origin_parameter_list, optimizer = parameters_of(wrapper), unwrapped(wrapper)
+    by_name = {tensor.name: tensor for tensor in tensors}
+
+    def kept(parameters: list[Tensor]) -> list[Tensor]:
+        return [by_name[p.name] for p in parameters if p.name in by_name]
+
+    groups = [group | {"params": kept(group["params"])} for group in _groups_of(optimizer)]
+    optimizer._parameter_list = optimizer._param_groups = groups or kept(optimizer._parameter_list)
+
+
+def apply_gradients(optimizer: Optimizer, gradients: Gradients) -> None:
+    """Take a step with these, in place of those that its parameters hold."""
+    if not (groups := _groups_of(optimizer)):
+        optimizer._apply_optimize(None, None, gradients)
+    for index, group in enumerate(groups):
+        names = {parameter.name for parameter in group["params"]}
+        own = [(parameter, grad) for parameter, grad in gradients if parameter.name in names]
+        optimizer._apply_optimize(None, None, defaultdict(list, group | {"params": own}), index)
 
 
 def schedule_of(optimizer: Optimizer) -> LRScheduler | None:
@@ -175,6 +201,27 @@ def follow_scale(scaler: paddle.amp.GradScaler, follow: Callable[[Tensor | float
     refresh()
     for name in _CHANGE_THE_SCALE:
         setattr(scaler, name, then_refresh(getattr(scaler, name)))
+
+
+def unscale_these(
+    scaler: paddle.amp.GradScaler, optimizer: Any, gradients: Callable[[], list[Tensor]]
+) -> None:
+    """Have the scaler unscale these for that optimizer, and not its parameters' own."""
+    for_others = scaler._unscale
+
+    def unscale(given: Any) -> None:
+        if given is not optimizer or not scaler.is_enable():
+            return for_others(given)
+        holders = [SimpleNamespace(_grad_ivar=lambda grad=grad: grad) for grad in gradients()]
+        stand_in, states = SimpleNamespace(), scaler._optimizer_states
+        stand_in._param_groups = [{"params": holders}]
+        states[id(stand_in)] = states[id(optimizer)]
+        try:
+            type(scaler)._unscale(scaler, stand_in)
+        finally:
+            del states[id(stand_in)]
+
+    scaler._unscale = scaler.unscale_ = unscale  # The second would call its base class directly.
 
 
 def _name_of_served(optimizer: Optimizer) -> str:

@@ -49,6 +49,12 @@ class Slice:
         """Return the stand-in's, once the buffer has been reduced."""
         return self._view._slice_grad
 
+    def clear_padding(self) -> None:
+        """Fleet never does. Clipping after an overflow leaves NaN there, for every later norm."""
+        grad, part = self._view._slice_grad, part_of(self.stand_in)
+        if part is not None and grad is not None and len(part.elements) < grad.shape[0]:
+            grad._slice(len(part.elements), grad.shape[0]).zero_()
+
     def is_in_place(self, gradient: Tensor) -> bool:
         """Say whether the parameter and its gradient still lie in the buffer."""
         pairs = (self._buffer.param_storage, self._parameter), (self._buffer.grad_storage, gradient)

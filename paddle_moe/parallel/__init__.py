@@ -2,6 +2,7 @@
 
 from .checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from .fixed_exchange import limit_tokens
+from .group_sharded import group_sharded_parallel
 from .groups import expert_group
 from .norm import clip_grad_norm_, grad_norm
 from .rebalancing import rebalance
@@ -14,6 +15,7 @@ __all__ = [
     "clip_grad_norm_",
     "expert_group",
     "grad_norm",
+    "group_sharded_parallel",
     "limit_tokens",
     "load_checkpoint",
     "prepare",

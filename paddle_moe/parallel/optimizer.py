@@ -22,7 +22,7 @@ from .._paddle.tensors import after_each_gradient
 from ..experts.sharded_state import derived_state
 from ..routing.router import Router, update_selection_bias
 from .buckets import Route, sum_in_buckets
-from .fleet.sharding import Shards
+from .fleet.sharding import ShardedGradients, Shards
 from .gradients import Usage, find_gradient, gradient_of
 from .plan import Plan
 from .survey import Survey
@@ -51,14 +51,10 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         self._all = parameters = parameters_of(optimizer)
         self._experts = plan.in_order([p for p in parameters if plan[p].is_expert])
         self._dense = [p for p in parameters if not plan[p].is_expert]
-        self._shards, self._fused = None, self._overlapped_over_data()
+        self._shards: ShardedGradients | None = None
+        self._fused = self._overlapped_over_data()
         self._averaged_by_us = self._take_over_averaging() - {p.name for p in self._fused}
-        if plan.topology.sharding.size > 1:
-            pipeline = overlapping_pipeline(model, "sharding")
-            self._shards = Shards(optimizer, self._dense, self._experts, plan, pipeline)
-            self._fused += self._shards.fused
-        keep_gradients_in_place(self._fused)
-        self._usage = Usage(self._fused)
+        self._usage = self._share_out()
         self._survey = Survey(plan, parameters, self._usage)
         self._is_reduced = self._watches_backward = False
         self.expert_trainer = ExpertTrainer(self, layers, self._survey)
@@ -68,10 +64,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         """Reduce the gradients, update the parameters, and move any selection bias."""
         self._reduce()
         self._is_reduced = False
-        if self._fleet is None:
-            self._wrapped.step()
-        else:
-            fleet.update_parameters(self._fleet, self._dense)
+        self._apply_rule()
         update_selection_bias(self._model)
         self._end_batch()
 
@@ -92,10 +85,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         """As for any optimizer."""
         self._is_reduced = False
         self._end_batch()
-        if self._shards is not None:
-            self._shards.allow_clearing()
-        self._wrapped.clear_grad(set_to_zero)
-        keep_gradients_in_place(self._fused)
+        self._clear(set_to_zero)
         if not set_to_zero:
             self._usage.forget()
 
@@ -112,6 +102,27 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
             return self._shards.gradients()
         trained = (p for p in self._all if not p.stop_gradient)
         return [(p, grad) for p in trained if (grad := find_gradient(p)) is not None]
+
+    def _share_out(self) -> Usage:
+        """Decide which rank updates what. Stages 2 and 3 differ in this and the next two."""
+        if self.plan.topology.sharding.size > 1:
+            pipeline = overlapping_pipeline(self._model, "sharding")
+            self._shards = Shards(self._wrapped, self._dense, self._experts, self.plan, pipeline)
+            self._fused += self._shards.fused
+        keep_gradients_in_place(self._fused)
+        return Usage(self._fused)
+
+    def _apply_rule(self) -> None:
+        if self._fleet is None:
+            self._wrapped.step()
+        else:
+            fleet.update_parameters(self._fleet, self._dense)
+
+    def _clear(self, set_to_zero: bool) -> None:
+        if isinstance(self._shards, Shards):
+            self._shards.allow_clearing()
+        self._wrapped.clear_grad(set_to_zero)
+        keep_gradients_in_place(self._fused)
 
     def _overflow_to_act_on(self, found: Any) -> Any:
         if not self._knows_scaler:
@@ -163,18 +174,17 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
             if plan[parameter].scale != 1:
                 gradient_of(parameter).scale_(plan[parameter].scale)
         if shards is None:
-            self._sum_as_planned(used)
+            self._sum_as_planned([(parameter, gradient_of(parameter)) for parameter in used])
             self._average([(parameter, gradient_of(parameter)) for parameter in dense])
         else:
-            shards.finish_overlap()
-            self._sum_as_planned(dense)
             shards.reduce(dense, experts)
+            self._sum_as_planned(shards.dense_gradients())
             self._average(shards.dense_gradients())
         self.expert_trainer.sum_over_copies(experts)
         self._is_reduced = True
 
-    def _sum_as_planned(self, parameters: list[Tensor]) -> None:
-        sum_in_buckets((gradient_of(p), Route(self.plan[p].summed_over)) for p in parameters)
+    def _sum_as_planned(self, gradients: Gradients) -> None:
+        sum_in_buckets((grad, Route(self.plan[p].summed_over)) for p, grad in gradients)
 
     def _average(self, gradients: Gradients) -> None:
         ranks = self.plan.topology.data

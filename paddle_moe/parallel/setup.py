@@ -46,6 +46,24 @@ def prepare(
         sequence_parallel: Whether the MoE layers' input is cut evenly along its first axis among
             the tensor-parallel ranks.
     """
+    check_arguments(model, optimizer, scaler, accumulate_steps, sequence_parallel)
+    with eagerly():
+        topology = Topology.current()
+    _require_wrapped(model, optimizer, topology)
+    plan = plan_and_start(model, optimizer, topology, scaler, accumulate_steps, sequence_parallel)
+    if not paddle.in_dynamic_mode():
+        return StaticExpertOptimizer(optimizer, plan)
+    return ExpertOptimizer(model, optimizer, plan, knows_scaler=scaler is not None)
+
+
+def check_arguments(
+    model: nn.Layer,
+    optimizer: Any,
+    scaler: paddle.amp.GradScaler | None,
+    accumulate_steps: int | None,
+    sequence_parallel: bool,
+) -> None:
+    """Raise unless `prepare` can work with these, and with fleet's settings."""
     require_layer("model", model)
     require_flag("sequence_parallel", sequence_parallel)
     if isinstance(optimizer, ExpertOptimizer | StaticExpertOptimizer):
@@ -60,11 +78,20 @@ def prepare(
             "set_aux_loss_scale before the layers"
         )
     require_supported(model, optimizer, scaler)
+
+
+def plan_and_start(
+    model: nn.Layer,
+    optimizer: Any,
+    topology: Topology,
+    scaler: paddle.amp.GradScaler | None,
+    accumulate_steps: int | None,
+    sequence_parallel: bool,
+) -> Plan:
+    """Do all of `prepare`'s work but for wrapping the optimizer."""
     rules, is_static = with_inner(unwrapped(optimizer)), not paddle.in_dynamic_mode()
     trained = [] if is_static else parameters_of(optimizer)
     with eagerly():
-        topology = Topology.current()
-        _require_wrapped(model, optimizer, topology)
         plan = make_plan(model, trained, topology, sequence_parallel=sequence_parallel)
     for rule in rules if plan.has_spread_experts or splits_parameters() else ():
         require_elementwise(rule)
@@ -75,7 +102,7 @@ def prepare(
     for rule in rules if topology.world.size > 1 else ():
         replace_clips(rule, lambda clip: _across_ranks(clip, plan))
     if is_static:
-        return StaticExpertOptimizer(optimizer, plan)
+        return plan
     if topology.world.size > 1:
         _start_alike([*state_of(model).values(), *trained], plan)
     steps = accumulate_steps or fleet.pipeline_loss_divisor(model)
@@ -83,7 +110,7 @@ def prepare(
         set_aux_loss_scale(model, 1 / steps)
     else:
         follow_scale(scaler, lambda scale: set_aux_loss_scale(model, scale / steps))
-    return ExpertOptimizer(model, optimizer, plan, knows_scaler=scaler is not None)
+    return plan
 
 
 def _require_wrapped(model: nn.Layer, optimizer: Any, topology: Topology) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from .._paddle.fleet import cp_group, hybrid_group, sep_group
@@ -54,6 +54,10 @@ class Topology:
             segments,
             segments if segments.size > 1 else ranks_of("the cp group", cp_group(hybrid)),
         )
+
+    def sharded(self) -> Topology:
+        """Return it for stages 2 and 3, which without `sharding_degree` take the data ranks."""
+        return self if self.sharding.size > 1 else replace(self, sharding=self.data, data=ALONE)
 
     @property
     def num_batches(self) -> int:

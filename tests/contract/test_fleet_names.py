@@ -147,6 +147,7 @@ def test_the_backward_pass_starts_the_average(layer, plain, wrapped):
 @contract(
     *("_slice_params", "_comm_buffer_list", "_build_comm_buffers", "_sharding_param_grad_view"),
     *("_index", "_param_begin", "_param_end", "_slice_grad", "_is_shared_buffer_with"),
+    "_slice",
 )
 @under("sharding", "split_param")
 def test_split_param_gives_each_rank_a_run_of_a_buffer(layer, plain, wrapped):
@@ -164,6 +165,9 @@ def test_split_param_gives_each_rank_a_run_of_a_buffer(layer, plain, wrapped):
     stage.update([(part.stand_in, part.gradient())])
     stage.buffers[0].sync_params()
     assert (layer.weight.item(), layer.bias.item()) == (-1, -1)
+    part.gradient().fill_(7)
+    part.clear_padding()
+    assert part.gradient().tolist()[:2] == [7, 0]
 
 
 @contract("_dp_comm_overlap", "_sharding_comm_overlap", "_chunk_2_comm_buffers")

@@ -147,3 +147,14 @@ def test_the_scaler_reports_an_overflow_and_replaces_its_scale():
     scaler.update()
     assert told["found_inf"]
     assert (scales, weight.item()) == ([256, 128], 5)
+
+
+@contract("_unscale", "_optimizer_states")
+def test_a_scaler_can_unscale_other_gradients():
+    scaler, grad = new_scaler(), paddle.full([1], 512.0)
+    optimizer = paddle.optimizer.SGD(1.0, [weight := weight_of(5)])
+    optimizers.unscale_these(scaler, optimizer, lambda: [grad])
+    weight.sum().backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert (grad.item(), weight.item()) == (2, 4)

@@ -20,6 +20,7 @@ LAYOUTS = {
         [
             ("split_param", MAIN),
             ("split_param", {"script_clips": True}),
+            ("split_param", OVERFLOW),
             ("split_param release_gradients", MAIN | OVERFLOW),
             ("split_param comm_overlap", MAIN | {"ep": 1}),
             ("split_param comm_overlap release_gradients", {"script_clips": True}),
@@ -54,6 +55,15 @@ LAYOUTS = {
     "interleaved": (
         Plan(sharding=2, pp=3, chunks=2, blocks=6, moe_blocks=3, micro_batches=3, steps=range(2)),
         [("split_param sharding_comm_overlap", MAIN)],
+    ),
+    # Only the interleaved schedule overlaps its sends: from 3 stages and 6 micro-batches on.
+    "overlapped sends": (
+        Plan(sharding=2, pp=3, chunks=2, blocks=6, micro_batches=6, steps=range(2)),
+        [("overlap_p2p_comm split_param sharding_comm_overlap", MAIN)],
+    ),
+    "overlapped sends, dp": (
+        Plan(dp=2, pp=3, chunks=2, blocks=6, micro_batches=6, steps=range(2)),
+        [("overlap_p2p_comm dp_comm_overlap", MAIN)],
     ),
 }
 

@@ -140,7 +140,7 @@ def sharded_in_stage(level):
 
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("level", ["os_g", "p_g_os"])
-def test_sharding_stages_two_and_three_are_refused(level):
+def test_paddles_own_stages_two_and_three_are_refused(level):
     on_ranks(2, sharded_in_stage, level, device="gpu")
 
 

@@ -17,9 +17,14 @@ import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed.fleet.meta_parallel import tensor_parallel
 from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
-from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage
+from paddle.distributed.fleet.meta_parallel.sharding import (
+    group_sharded_optimizer_stage2,
+    group_sharded_stage3,
+    group_sharded_storage,
+)
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
+from paddle_moe._paddle import group_sharded
 from support.ranks import free_port
 
 Gloo = core.ProcessGroupGloo
@@ -35,6 +40,7 @@ def install(inboxes):
     _add_point_to_point(inboxes)
     _add_collectives()
     _keep_fused_buffers_on_the_host()
+    _let_sharding_stages_see_a_gpu()
     for ops in (paddle._C_ops, paddle._legacy_C_ops):
         ops.c_identity = lambda x, *_: x.clone()
     dist.ParallelEnv._device_id = 0  # PipelineLayer reads it.
@@ -46,6 +52,24 @@ def _keep_fused_buffers_on_the_host():
     group_sharded_storage.device_guard = lambda *_: contextlib.nullcontext()
     storage = group_sharded_storage.ParamStorage
     storage.add_rank_params = functools.partialmethod(storage.add_rank_params, convert_gpu=False)
+
+
+class _Except:
+    """A module, but for some of its names."""
+
+    def __init__(self, module, **names):
+        vars(self).update(names, _module=module)
+
+    def __getattr__(self, name):
+        return getattr(self._module, name)
+
+
+def _let_sharding_stages_see_a_gpu():
+    """They insist on one, but only take its number and its alignment."""
+    for module in (group_sharded_optimizer_stage2, group_sharded_stage3):
+        module.core = _Except(module.core, is_compiled_with_cuda=lambda: True)
+    group_sharded_optimizer_stage2.paddle = _Except(paddle, get_device=lambda: "gpu:0")
+    group_sharded._device = lambda: "gpu"
 
 
 def _give_each_group_a_store():

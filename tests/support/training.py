@@ -28,7 +28,7 @@ from support.ranks import on_ranks
 WIDTH, EXPERTS, MICRO_BATCH, MAX_NORM = 16, 8, 3, 0.5
 SWITCHES = (
     *("split_param", "tensor_fusion", "comm_overlap", "release_gradients", "free_grads_in_comm"),
-    *("dp_comm_overlap", "sharding_comm_overlap", "delay_scale_loss"),
+    *("dp_comm_overlap", "sharding_comm_overlap", "delay_scale_loss", "overlap_p2p_comm"),
 )
 
 
@@ -44,6 +44,9 @@ class Plan:
     ep_degree: int = 1  # Paddle 3's own topology.
     wrapper: str = "fleet"  # Or "DataParallel", or "none".
     switches: str = ""  # Those of fleet's `sharding_configs` and `pp_configs` to turn on.
+    level: str = ""  # Of `group_sharded_parallel`, in place of the wrapper.
+    level_options: tuple = (("segment_size", 64),)
+    frozen: str = ""  # Parameters with this in their names.
     chunks: int = 1  # Of an interleaved pipeline.
     micro_batches: int = 1
     recompute: str = ""  # "reentrant" or "hooks"
@@ -249,6 +252,8 @@ def start_model(plan, ep_group=None):
         values = paddle.to_tensor(np.ascontiguousarray(start_of(name, shape)[index]))
         with paddle.no_grad():
             tensor.copy_(values, True)
+        if plan.frozen and plan.frozen in name:
+            tensor.stop_gradient = True
     return parallel.add_spares(model, plan.spares) if plan.spares else model
 
 
@@ -320,6 +325,22 @@ def _start_layout(plan):
     fleet.init(is_collective=True, strategy=strategy)
 
 
+def prepared(plan, model, optimizer, scaler):
+    options = {
+        "accumulate_steps": plan.micro_batches if plan.pp == 1 else None,
+        "sequence_parallel": plan.sequence_parallel,
+    }
+    if plan.level:
+        options |= dict(plan.level_options)
+        return parallel.group_sharded_parallel(model, optimizer, plan.level, scaler, **options)
+    if plan.wrapper == "fleet":
+        model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+        scaler = scaler and fleet.distributed_scaler(scaler)
+    elif plan.wrapper == "DataParallel":
+        model = paddle.DataParallel(model)
+    return model, parallel.prepare(model, optimizer, scaler=scaler, **options), scaler
+
+
 def train_rank(plan):
     if plan.wrapper == "fleet":
         hybrid = start_fleet(plan)
@@ -341,18 +362,7 @@ def train_rank(plan):
     if plan.main_grad:
         mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
         optimizer = mix_precision_utils.MixPrecisionOptimizer(optimizer)
-    if plan.wrapper == "fleet":
-        model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
-        scaler = scaler and fleet.distributed_scaler(scaler)
-    elif plan.wrapper == "DataParallel":
-        model = paddle.DataParallel(model)
-    optimizer = parallel.prepare(
-        model,
-        optimizer,
-        scaler=scaler,
-        accumulate_steps=plan.micro_batches if plan.pp == 1 else None,
-        sequence_parallel=plan.sequence_parallel,
-    )
+    model, optimizer, scaler = prepared(plan, model, optimizer, scaler)
     if plan.load:
         parallel.load_checkpoint(plan.load, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
 
@@ -371,6 +381,8 @@ def train_rank(plan):
         else:
             losses.append(accumulate(plan, model, scaler, step, data_rank))
             if plan.script_clips:
+                if scaler:
+                    scaler.unscale_(optimizer)
                 norms.append(parallel.clip_grad_norm_(optimizer, MAX_NORM).item())
             take_step(optimizer, scaler)
         if hook:
@@ -381,6 +393,10 @@ def train_rank(plan):
         rate.step()
     if plan.save:
         parallel.save_checkpoint(plan.save, model, optimizer, scaler=scaler, skip_frozen=plan.lora)
+    if plan.level == "p_g_os":
+        for parameter in bare.parameters():
+            parameter.stop_gradient = False  # Fleet gathers only those that train.
+        model.get_all_parameters()
     scale, losses = scaler and scaler._scale.item(), whole_losses(plan, losses)
     more = {"data_rank": data_rank, "scale": scale, "moves": moves}
     return outcome(bare, plan, losses, norms) | more
@@ -422,9 +438,9 @@ def take_step(optimizer, scaler):
 
 
 def run(function, plan, *args):
-    """Only fleet and subgroups get the shim."""
+    """Only fleet, its stages and subgroups get the shim."""
     size = plan.dp * plan.sharding * plan.sep * plan.mp * plan.pp
-    shim = plan.wrapper == "fleet" or plan.ep is not None
+    shim = plan.wrapper == "fleet" or plan.ep is not None or bool(plan.level)
     return on_ranks(size, function, plan, *args, device=plan.device, shim=shim)
 
 

@@ -16,6 +16,7 @@ from .errors import CheckpointError
 from .files import Reader
 from .job import Job
 from .placements import PLACEMENTS, restore_placements
+from .slices import with_slices
 from .slots import Slots
 from .staging import stage
 from .state import MODEL, model_state
@@ -58,7 +59,7 @@ def load_checkpoint(
         slots = job.together(lambda: Slots(job.progress.optimizers, of_model, saved.tensors))
         if require_flag("skip_frozen", skip_frozen):
             of_model = {k: h for k, h in of_model.items() if k in saved.tensors or not h.is_frozen}
-        staged = job.together(lambda: stage(reader, of_model, slots))
+        staged = job.together(lambda: stage(reader, with_slices(of_model), slots))
         job.together(lambda: stack.enter_context(job.progress.set_on_trial(progress)))
 
     def write() -> None:

@@ -25,7 +25,7 @@ from .job import Job
 from .manifest import Manifest, Stored
 from .pieces import Piece, flaw_in
 from .placements import PLACEMENTS, placements_of
-from .slices import join_slices, values_of
+from .slices import join_slices, values_of, with_slices
 from .slots import Slots
 from .state import Held, model_state
 from .values import encode
@@ -43,7 +43,7 @@ def save_checkpoint(
     """Save a checkpoint, which replaces any in `folder` only once it is complete.
 
     Call it on every rank, between steps. Each writes part of what it holds, and gathers nothing
-    but the slots that `split_param` has cut. It waits for any other save into `folder`.
+    but what `split_param` or stage 3 has cut. It waits for any other save into `folder`.
 
     Args:
         folder: One that all ranks see.
@@ -62,9 +62,10 @@ def save_checkpoint(
     job = Job("save", folder, model, optimizer, scaler)
     of_model = job.together(lambda: model_state(model, job.topology))
     of_peers = _under_other_ranks_keys(of_model, job)
+    kept = job.together(lambda: with_slices(of_model))
 
     def collect() -> tuple[dict[str, Held], dict[str, Any]]:
-        _require_values(of_model)
+        _require_values(kept)
         slots = Slots(job.progress.optimizers, of_peers | of_model).by_key()
         return slots, job.progress.state() | {"extra": encode("extra", extra)}
 
@@ -72,8 +73,8 @@ def save_checkpoint(
     if placements := placements_of(model, of_model, job):
         state[PLACEMENTS] = placements
     if require_flag("skip_frozen", skip_frozen):
-        of_model = {key: held for key, held in of_model.items() if not held.is_frozen}
-    held = of_model | job.together(lambda: join_slices(slots, job.topology.sharding))
+        kept = {key: held for key, held in kept.items() if not of_model[key].is_frozen}
+    held = job.together(lambda: join_slices(kept | slots, job.topology.sharded().sharding))
     offers = job.together(lambda: {key: _offers(one) for key, one in held.items()})
     names, all_offers = zip(*job.gather((uuid.uuid4().hex, offers)), strict=True)
     writers, rank = _share_out(all_offers), job.topology.world.rank

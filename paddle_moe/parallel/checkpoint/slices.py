@@ -1,4 +1,4 @@
-"""The slots of `split_param`, which are flat runs with padding. A checkpoint holds them uncut."""
+"""The tensors that `split_param` and stage 3 cut into flat, padded runs. They are saved uncut."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from ..._paddle import arrays
 from ..._paddle.arrays import Array
+from ..._paddle.group_sharded import slice_of
 from ..._paddle.modes import eagerly
 from ..._paddle.tensors import dtype_name
 from ...ops.collectives import gather_objects
@@ -23,6 +24,17 @@ class _Run(NamedTuple):
     elements: range
     shape: list[int]
     dtype: str
+
+
+def with_slices(of_model: dict[str, Held]) -> dict[str, Held]:
+    """Put this rank's slice in the place of each parameter that stage 3 has cut."""
+
+    def as_kept(held: Held) -> Held:
+        if (part := slice_of(held.tensor)) is None:
+            return held
+        return held._replace(tensor=part.attach(), elements=part.elements)
+
+    return {key: as_kept(held) for key, held in of_model.items()}
 
 
 def values_of(held: Held) -> Array:
@@ -44,7 +56,8 @@ def cut_to_slice(values: Array, held: Held) -> Array:
 
 
 def join_slices(slots: dict[str, Held], ranks: Ranks) -> dict[str, Held]:
-    """Bring each slot that lies on several of the ranks to the first of those. A collective."""
+    """Bring each tensor that lies on several of the ranks to one of those. A collective."""
+    slots = {key: held for key, held in slots.items() if held.elements is None or held.elements}
     own = {
         key: _Run(held.elements, held.tensor.shape, dtype_name(held.tensor))
         for key, held in slots.items()
@@ -53,10 +66,10 @@ def join_slices(slots: dict[str, Held], ranks: Ranks) -> dict[str, Held]:
     with eagerly():
         of_ranks = dict(zip(ranks.members, gather_objects(own, ranks), strict=False))
     joined = {key: held for key, held in slots.items() if key not in own}
-    for key in sorted(set().union(*of_ranks.values())):
+    for turn, key in enumerate(sorted(set().union(*of_ranks.values()))):
         runs = {rank: of_rank[key] for rank, of_rank in of_ranks.items() if key in of_rank}
         parts = [_fetch(run, rank, slots.get(key), ranks) for rank, run in runs.items()]
-        if dist.get_rank() == next(iter(runs)):
+        if dist.get_rank() == list(runs)[turn % len(runs)]:
             whole = paddle.concat(parts, axis=-1).cpu()
             joined[key] = slots[key]._replace(tensor=whole, elements=range(whole.shape[-1]))
     for key in own.keys() & joined.keys():

@@ -9,10 +9,13 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from ..._paddle import group_sharded
 from ..._paddle.fleet import (
     HybridParallelOptimizer,
+    MetaParallelBase,
     bypasses_step,
     cp_group,
+    find_wrapper,
     hybrid_configs,
     hybrid_group,
     sep_group,
@@ -35,9 +38,35 @@ def require_supported(model: nn.Layer, optimizer: Any, scaler: Any) -> None:
         raise ValueError(f"paddle_moe.parallel.prepare does not support {setting}")
 
 
+def require_stageable(model: nn.Layer, optimizer: Any) -> None:
+    """The same for what only stages 2 and 3 do not support."""
+    for setting in _unsupported_in_stages(model, optimizer):
+        raise ValueError(f"paddle_moe.parallel.group_sharded_parallel does not support {setting}")
+
+
+def _unsupported_in_stages(model: nn.Layer, optimizer: Any) -> Iterator[str]:
+    if not paddle.in_dynamic_mode():
+        yield "static programs"
+    if (hybrid := hybrid_group()) is not None and hybrid.get_pipe_parallel_world_size() > 1:
+        yield "pp_degree above 1; use stage 1"
+    if find_wrapper((paddle.DataParallel, MetaParallelBase), model) is not None:
+        yield "a model from fleet.distributed_model or DataParallel; pass your own"
+    if isinstance(optimizer, HybridParallelOptimizer):
+        yield "an optimizer from fleet.distributed_optimizer; pass your own"
+    outer, *inner = with_inner(unwrapped(optimizer))
+    if inner or isinstance(outer, paddle.optimizer.LBFGS):
+        yield f"{type(outer).__name__}, whose own step would never be called"
+    yield from _unsupported_with_overlap(model, "sharding stages 2 and 3")
+    if not group_sharded.is_available():
+        yield "CPUs, on which Paddle has no sharding stages 2 and 3; use stage 1"
+
+
 def _unsupported(model: nn.Layer, optimizer: Any, scaler: Any) -> Iterator[str]:
     if any(type(part).__name__.startswith("GroupSharded") for part in (model, optimizer)):
-        yield "sharding stages 2 and 3 (group_sharded_parallel); use fleet's sharding_degree"
+        yield (
+            "Paddle's own wrappers for sharding stages 2 and 3, which overwrite the experts: call "
+            "paddle_moe.parallel.group_sharded_parallel in place of both functions"
+        )
     if isinstance(getattr(optimizer, "user_defined_optimizer", None), paddle.optimizer.Optimizer):
         yield "fleet in static programs; use init_parallel_env"
     outer, *inner = with_inner(unwrapped(optimizer))
@@ -65,16 +94,16 @@ def _unsupported(model: nn.Layer, optimizer: Any, scaler: Any) -> Iterator[str]:
         yield from _unsupported_with_sharding(optimizer, scaler)
     pipelines = overlapping_pipeline(model, "dp"), overlapping_pipeline(model, "sharding")
     if pipelines != (None, None) or (is_sharded and configs["sharding_configs"].comm_overlap):
-        yield from _unsupported_with_overlap(model)
+        yield from _unsupported_with_overlap(model, "the comm_overlap switches")
 
 
-def _unsupported_with_overlap(model: nn.Layer) -> Iterator[str]:
+def _unsupported_with_overlap(model: nn.Layer, overlap: str) -> Iterator[str]:
     # Fleet sends each buffer once it is full, and which experts are idle decides when that is.
     for name, layer in model.named_sublayers():
         is_own = isinstance(layer, ExpertBank) and not isinstance(layer, Experts)
         if is_own and not layer.placement.is_spread:
             yield (
-                f"the comm_overlap switches with your own experts and no ep_group, as in {name}: "
+                f"{overlap} with your own experts and no ep_group, as in {name}: "
                 "the ranks could finish their gradients in different orders"
             )
 
@@ -115,5 +144,5 @@ def require_elementwise(optimizer: paddle.optimizer.Optimizer) -> None:
         if isinstance(rule, whole_tensor) or type(rule).__name__.startswith("Lars"):
             raise ValueError(
                 f"{type(rule).__name__} uses the norm of each whole tensor, but with spread "
-                "experts or split_param a rank has only part of some"
+                "experts, split_param or stage 3 a rank has only part of some"
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 from paddle import Tensor, nn
 
@@ -13,6 +13,19 @@ from ..._paddle.sharding import Stage1
 from ...ops.ranks import Ranks
 from ..plan import Plan
 from .shares import DenseTensors, FusedTensors, OwnedTensors, Share, Slices
+
+
+class ShardedGradients(Protocol):
+    """What the optimizer asks of any stage."""
+
+    def reduce(self, dense: list[Tensor], experts: list[Tensor]) -> None:
+        """Bring their gradients to the ranks that apply them. The next step updates these alone."""
+
+    def dense_gradients(self) -> Gradients:
+        """Return those that came here."""
+
+    def gradients(self) -> Gradients:
+        """Return the experts' too."""
 
 
 class Shards:
@@ -48,27 +61,24 @@ class Shards:
         self._used_experts: list[Tensor] = []
         stage.take_over_step(self._dense.updated() + self._experts.updated(), self._take_step)
 
-    def finish_overlap(self) -> None:
-        """Wait for what `comm_overlap` has started. A pipeline waits by itself."""
-        if self._stage.overlaps:
-            finish_reducing(self._stage.buffers)
-
     def reduce(self, dense: list[Tensor], experts: list[Tensor]) -> None:
-        """Bring their gradients to the ranks that apply them. The next step updates these alone."""
+        """As for any `ShardedGradients`, like the next two."""
+        if self._stage.overlaps:  # A pipeline waits by itself.
+            finish_reducing(self._stage.buffers)
         self._used_dense, self._used_experts = dense, experts
         self._experts.reduce(experts)
         self._dense.reduce(dense)
 
     def dense_gradients(self) -> Gradients:
-        """Return those that came here."""
         return self._dense.gradients(self._used_dense)
 
     def gradients(self) -> Gradients:
-        """Return the experts' too."""
         return self.dense_gradients() + self._experts.gradients(self._used_experts)
 
     def allow_clearing(self) -> None:
         """Call this before fleet's `clear_grad`."""
+        if isinstance(self._dense, Slices):
+            self._dense.clear_padding()
         self._stage.allow_clearing()
 
     def _take_step(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 import paddle.distributed as dist
@@ -42,16 +43,21 @@ class OwnedTensors:
 
     @classmethod
     def among_replicas(cls, experts: list[Tensor], plan: Plan) -> OwnedTensors:
-        """Give each expert parameter, largest first, to the replica that has the least so far."""
+        """Share out the experts' parameters."""
+        return cls.among(experts, lambda parameter: plan[parameter].summed_over)
+
+    @classmethod
+    def among(cls, parameters: list[Tensor], copies: Callable[[Tensor], Ranks]) -> OwnedTensors:
+        """Give each, largest first, to the one of its ranks that has the least so far."""
         routes = {}
         loads: dict[Ranks, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-        for parameter in sorted(experts, key=lambda p: -math.prod(p.shape)):
-            replicas = plan[parameter].summed_over
+        for parameter in sorted(parameters, key=lambda p: -math.prod(p.shape)):
+            replicas = copies(parameter)
             holders = replicas.members if replicas.size > 1 else [dist.get_rank()]
             owner = min(holders, key=loads[replicas].__getitem__)
             loads[replicas][owner] += math.prod(parameter.shape)
             routes[parameter.name] = Route(replicas, owner)
-        return cls(experts, routes)
+        return cls(parameters, routes)
 
     def updated(self) -> list[Tensor]:
         """As for any `Share`, like the methods below."""
@@ -71,7 +77,16 @@ class OwnedTensors:
         return [p for p in parameters if self._routes[p.name].owner == rank]
 
 
-class DenseTensors(OwnedTensors):
+class AveragedTensors(OwnedTensors):
+    """The same, with their gradients' average."""
+
+    def reduce(self, used: list[Tensor]) -> None:
+        for tensor in used:
+            gradient_of(tensor).scale_(1 / self._routes[tensor.name].ranks.size)
+        super().reduce(used)
+
+
+class DenseTensors(AveragedTensors):
     """Fleet has chosen the owners. They get the average, unless an overlap has seen to that."""
 
     def __init__(
@@ -80,13 +95,10 @@ class DenseTensors(OwnedTensors):
         tensors = [*parameters, *stage.fused_tensors()]
         routes = {t.name: Route(ranks, ranks.members[stage.owner(t)]) for t in tensors}
         super().__init__(parameters, routes)
-        self._ranks, self._overlapped = ranks, {p.name for p in parameters_in(overlapped)}
+        self._overlapped = {p.name for p in parameters_in(overlapped)}
 
     def reduce(self, used: list[Tensor]) -> None:
-        pending = [tensor for tensor in used if tensor.name not in self._overlapped]
-        for tensor in pending:
-            gradient_of(tensor).scale_(1 / self._ranks.size)
-        super().reduce(pending)
+        super().reduce([tensor for tensor in used if tensor.name not in self._overlapped])
 
 
 class FusedTensors(DenseTensors):
@@ -141,6 +153,11 @@ class Slices:
     def publish(self, used: list[Tensor]) -> None:
         for buffer in self._all_buffers:
             buffer.sync_params()
+
+    def clear_padding(self) -> None:
+        """Set the gradients' to zero."""
+        for part in self._slices.values():
+            part.clear_padding()
 
 
 def _addresses(parameter: Tensor) -> tuple[int, int]:
