@@ -1,4 +1,4 @@
-"""Checks results, then measures speed and memory. Without a GPU, only `loop` can run.
+"""Checks results, then measures speed and memory. Without a GPU, only `loop` and `placement` run.
 
 On several ranks, under paddle.distributed.launch, it counts the bytes that they exchange.
 """
@@ -10,10 +10,10 @@ from pathlib import Path
 
 import paddle
 
-from . import crowding, exchange, layers, link, loop, options, routing, variants
+from . import crowding, exchange, layers, link, loop, options, placement, routing, variants
 from .shapes import SHAPES, STANDING
 
-SECTIONS = ("layers", "crowding", "link", "loop", "variants", "options", "routing")
+SECTIONS = ("layers", "crowding", "link", "loop", "variants", "options", "routing", "placement")
 PEERS = ("dense", "grouped", "sonic")
 
 
@@ -32,7 +32,7 @@ def main() -> None:
         help_text = f"any of {','.join(choices)} (default: %(default)s)"
         parser.add_argument(flag, type=parse, default=",".join(default), help=help_text)
 
-    sections = SECTIONS if on_gpu else ("loop",)
+    sections: tuple[str, ...] = SECTIONS if on_gpu else ("loop", "placement")
     if paddle.distributed.get_world_size() > 1:
         sections = ("exchange",)
     add_list("--sections", sections, sections)
@@ -48,6 +48,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.chart and "dense" not in arguments.peers:
         parser.error("--chart needs dense among the --peers")
+    if arguments.sections == ["placement"] and not arguments.routing:
+        parser.error("the placement section needs --routing")
 
     if "layers" in arguments.sections:
         layers.report(arguments.shapes, arguments.peers, arguments.chart)
@@ -67,6 +69,8 @@ def main() -> None:
         exchange.report(arguments.shapes)
     if "routing" in arguments.sections:
         routing.report()
+    if "placement" in arguments.sections and arguments.routing:
+        placement.report(arguments.routing, with_times=on_gpu)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..ops.ranks import Ranks
 
 
@@ -80,6 +83,20 @@ class Placement:
         """Return one that takes every row for an expert. Moving experts leaves it the same."""
         starts = [0, *itertools.accumulate(self.room)]
         return Placement(self.ranks, list(itertools.starmap(range, itertools.pairwise(starts))))
+
+    def table_of_copies(self) -> NDArray[np.int32]:
+        """Return what `choose_copies` reads, in the numbers of `of_rows`. Moves keep its shape."""
+        starts = [0, *itertools.accumulate(self.room)]
+        most_copies = self.ranks.size if self.has_spares else 1
+        table = np.zeros((self.num_experts, 1 + most_copies), "int32")
+        for entry, copies in zip(table, self.copies, strict=True):
+            entry[: 1 + len(copies)] = len(copies), *(starts[rank] + row for rank, row in copies)
+        return table
+
+    def arrivals(self, earlier: Placement) -> int:
+        """Count the experts that are on a rank where they were not."""
+        pairs = zip(self.experts_by_rank, earlier.experts_by_rank, strict=True)
+        return sum(len(set(now) - set(then)) for now, then in pairs)
 
     def with_experts(self, wanted: Sequence[Collection[int]]) -> Placement:
         """Give each rank these instead. Those that stay keep their rows where they can."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,7 +39,7 @@ class StackedExperts(WithSavedPlacement, ExpertBank, WithFixedBuffers):
         super().__init__(placement, d_hidden)
         self._fused_width, self._is_traced = d_hidden, False
         if placement.is_spread and paddle.in_dynamic_mode():
-            self._fixed[_TABLE] = paddle.to_tensor(_table_of(placement))
+            self._fixed[_TABLE] = paddle.to_tensor(placement.table_of_copies())
             self._add_fixed(_LOAD, placement.num_experts, 0, "int64", saved=False)
 
     def addressed(self, ids: Tensor) -> Tensor:
@@ -63,7 +62,7 @@ class StackedExperts(WithSavedPlacement, ExpertBank, WithFixedBuffers):
     def place(self, placement: Placement) -> None:
         """Note that the rows now hold these experts."""
         self.placement, self.local_experts = placement, placement.local_experts
-        arrays.write(self._fixed[_TABLE], _table_of(placement))
+        arrays.write(self._fixed[_TABLE], placement.table_of_copies())
         self._mark_counted_rows()
 
     def add_free_rows(self, count: int) -> None:
@@ -72,7 +71,9 @@ class StackedExperts(WithSavedPlacement, ExpertBank, WithFixedBuffers):
             adopt_values(tensor, _with_more_rows(tensor, count))
         old = self.placement
         placement = Placement(old.ranks, old.experts_by_rank, [rows + count for rows in old.room])
-        self._fixed[_TABLE] = beside(self._fixed[_TABLE], paddle.to_tensor(_table_of(placement)))
+        self._fixed[_TABLE] = beside(
+            self._fixed[_TABLE], paddle.to_tensor(placement.table_of_copies())
+        )
         earlier, later = self._dispatcher, dispatcher_for(placement.of_rows(), self._fused_width)
         if isinstance(earlier, PipelinedDispatcher) and isinstance(later, PipelinedDispatcher):
             later.limit_tokens(earlier.max_tokens, self._fixed[_TABLE].place)
@@ -137,16 +138,6 @@ def _require_trainer(experts: object) -> None:
             "some of these experts have copies, whose gradients nothing would add up: train them "
             "with the optimizer that paddle_moe.parallel.prepare returns, or call model.eval()"
         )
-
-
-def _table_of(placement: Placement) -> arrays.Array:
-    """Return what `choose_copies` reads. Its shape depends on the room alone."""
-    starts = [0, *itertools.accumulate(placement.room)]
-    most_copies = placement.ranks.size if placement.has_spares else 1
-    table = np.zeros((placement.num_experts, 1 + most_copies), "int32")
-    for entry, copies in zip(table, placement.copies, strict=True):
-        entry[: 1 + len(copies)] = len(copies), *(starts[rank] + row for rank, row in copies)
-    return table
 
 
 def _with_more_rows(tensor: Tensor, count: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,9 +70,10 @@ def rebalance(
 
     outcomes = {}
     for name, bank in banks.items():
-        old = bank.placement
-        move(bank, Placement(old.ranks, planned[name], old.room))
-        outcomes[name] = _outcome(old, bank.placement, loads[name].tolist())
+        old, load = bank.placement, loads[name].tolist()
+        move(bank, new := Placement(old.ranks, planned[name], old.room))
+        outcomes[name] = Rebalanced(old.imbalance(load), new.imbalance(load), new.arrivals(old))
+        # Older steps count for less and less. One rank keeps the sum, however the ranks change.
         bank.set_measured_load((loads[name] // 2 * (turn == 0)).tolist())
     return outcomes
 
@@ -132,9 +133,3 @@ def _require_own_optimizer(name: str, bank: StackedExperts, optimizer: Any) -> N
             f"{attribute} holds state outside the optimizer's accumulators, which could not follow "
             "the experts"
         )
-
-
-def _outcome(old: Placement, new: Placement, load: Sequence[int]) -> Rebalanced:
-    pairs = zip(old.experts_by_rank, new.experts_by_rank, strict=True)
-    moved = sum(len(set(now) - set(before)) for before, now in pairs)
-    return Rebalanced(old.imbalance(load), new.imbalance(load), moved)
