@@ -57,7 +57,7 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
         self._usage = self._share_out()
         self._survey = Survey(plan, parameters, self._usage)
         self._is_reduced = self._watches_backward = False
-        self.expert_trainer = ExpertTrainer(self, layers, self._survey)
+        self.expert_trainer = ExpertTrainer(self, model, self._survey)
 
     @paddle.no_grad()
     def step(self) -> None:

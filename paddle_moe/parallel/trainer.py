@@ -22,6 +22,7 @@ from ..ops.collectives import shake_hands
 from ..ops.copies import Peers, pull_rows
 from ..ops.ranks import ALONE
 from .gradients import gradient_of
+from .movable import IS_TIED, tied_parameters
 from .plan import Plan
 from .survey import Survey
 
@@ -36,10 +37,11 @@ class ExpertTrainer:
         rules: The plain optimizer, and any within it.
     """
 
-    def __init__(self, optimizer: ExpertOptimizer, layers: list[nn.Layer], survey: Survey) -> None:
+    def __init__(self, optimizer: ExpertOptimizer, model: nn.Layer, survey: Survey) -> None:
         self.rules, self._survey = with_inner(unwrapped(optimizer)), survey
         self._is_reduced = weakref.WeakMethod(optimizer.is_reduced)
         self._given = {parameter.name for parameter in parameters_of(optimizer)}
+        layers, self._tied = model.sublayers(include_self=True), tied_parameters(model)
         stacked = (layer for layer in layers if isinstance(layer, StackedExperts))
         self._banks = [bank for bank in stacked if bank.placement.is_spread]
         self._updaters = _find_updaters(self._banks, parameters_of(self.rules[0]), optimizer.plan)
@@ -68,6 +70,8 @@ class ExpertTrainer:
             take_up_pending_state(rule)
 
     def kept_for(self, parameter: Tensor) -> tuple[dict[str, Tensor], Peers]:
+        if parameter.name in self._tied:  # `rebalance` may have seen only a part of the model.
+            raise ValueError(f"{parameter.name} {IS_TIED}")
         if not parameter.stop_gradient and parameter.name not in self._given:
             raise ValueError(f"{parameter.name} trains, but not with the prepared optimizer")
         state: dict[str, Tensor] = {}

@@ -309,6 +309,7 @@ def what_cannot_move_is_refused_on_all_ranks(group, _):
     tied = nn.Sequential(new_model(group), new_model(group))
     tied[1][0].experts.up_weight = tied[0][0].experts.up_weight
     refused("up_weight is tied", tied, None)
+    refused("is tied", tied[0], parallel.prepare(tied, new_optimizer(tied)))
 
     model, optimizer = new_job(group)
     loss = model(batch(0)).sum()

@@ -24,6 +24,7 @@ LAYOUTS = {
         Plan(dp=2, sharding=2, ep=2, **MOVING),
         [
             SPARE | {"optimizer": "AdamW"},
+            SPARE | {"own_groups": ((0, 3), (1, 2))},  # One tensor's owners are in both groups.
             SPARE | MAIN | {"switches": "split_param"},
             SPARE | {"ep": 4, "scaler": True, "overflow_at": 1},
         ],

@@ -20,6 +20,7 @@ from tiny import (
     trained,
 )
 
+from paddle_moe import parallel
 from paddle_moe.paddleformers import accelerate
 
 pytestmark = needs_paddleformers
@@ -27,6 +28,8 @@ pytestmark = needs_paddleformers
 
 def train_forms(folder, layout, names):
     args = start_rank(folder, layout)
+    with pytest.raises(ValueError, match="accelerated PaddleFormers model stay"):
+        parallel.rebalance(attached(FORMS[names[0]].model(), args).model, None)
     return {name: trained(attached(FORMS[name].model(), args)) for name in names}
 
 

@@ -58,16 +58,20 @@ def test_each_read_covers_the_calls_since_the_last(device, call):
     }
 
 
-def on_each_rank():
+def on_each_rank(picture):
     moe = top_one(dist.init_parallel_env())
     monitor = RoutingMonitor(moe)
     moe(preferring(*[[0, 1, 3], [0]][dist.get_rank()]))
-    return monitor.read()
+    read = monitor.read()
+    if dist.get_rank() == 0:
+        monitor.plot(picture)
+    return read
 
 
-def test_ranks_are_summed(device):
+def test_ranks_are_summed(device, tmp_path):
     expected = {"router": stats(4, (2, 1, 0, 1), (3, 1), 0, 2, 1)}
-    assert on_ranks(2, on_each_rank, device=device) == [expected] * 2
+    assert on_ranks(2, on_each_rank, tmp_path / "routing.svg", device=device) == [expected] * 2
+    assert "Load of each rank" in (tmp_path / "routing.svg").read_text()
 
 
 def test_it_changes_no_result_and_no_state_dict(device):

@@ -18,6 +18,7 @@ import paddle.distributed as dist
 import pytest
 from huggingface_hub.errors import EntryNotFoundError
 from support.ranks import on_ranks
+from support.training import pretend_busy
 from tiny_models import (
     BLOCK,
     CONFIGS,
@@ -32,7 +33,7 @@ from tiny_models import (
     write_model,
 )
 
-from paddle_moe import MoE, export_pretrained
+from paddle_moe import MoE, export_pretrained, parallel
 from paddle_moe._paddle import arrays
 from paddle_moe.dispatch.placement import Placement
 from paddle_moe.pretrained.shards import Shards
@@ -295,6 +296,13 @@ def export_from_ranks(root):
             arrays.write(getattr(moe.experts, name), values)
     export_pretrained(uneven, source, root / "stacked-uneven")
 
+    moved = blocks_of(tuned, ep_group=world)
+    for moe in moved.values():
+        parallel.add_spares(moe, 2).eval()
+        pretend_busy(moe, 4)
+        assert parallel.rebalance(moe, None)["experts"].moved > 0
+    export_pretrained(moved, source, root / "stacked-moved")
+
     damaged = blocks_of(root / "fp8", ep_group=world)
     scale_experts(damaged[0], np.nan if rank == 2 else 1)
     for arguments in [
@@ -320,7 +328,7 @@ def test_ranks_write_what_one_process_would_or_all_raise(tmp_path):
 
     for name, exports in [
         ("plain", ["plain-spread"]),
-        ("stacked", ["stacked-spread", "stacked-stages", "stacked-uneven"]),
+        ("stacked", ["stacked-spread", "stacked-stages", "stacked-uneven", "stacked-moved"]),
         ("fp8", ["fp8-spread"]),
         ("fp8", ["expanded-spread"]),
     ]:

@@ -41,6 +41,7 @@ class Plan:
     sep: int = 1
     cp: int = 1  # Lies within `sharding`.
     ep: int | None = None  # The size of the expert group.
+    own_groups: tuple = ()  # Their ranks, in place of `expert_group`'s.
     ep_degree: int = 1  # Paddle 3's own topology.
     wrapper: str = "fleet"  # Or "DataParallel", or "none".
     switches: str = ""  # Those of fleet's `sharding_configs` and `pp_configs` to turn on.
@@ -353,6 +354,9 @@ def train_rank(plan):
     ep_group = (
         hybrid.get_expert_parallel_group() if own_topology else parallel.expert_group(plan.ep)
     )
+    for members in plan.own_groups:
+        group = dist.new_group(list(members))
+        ep_group = group if dist.get_rank() in members else ep_group
     model = bare = start_model(plan, ep_group)
     for parameter in bare.parameters() if plan.expert_error != 1 else ():
         if getattr(parameter, "no_sync", False):
