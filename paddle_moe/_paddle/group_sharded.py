@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import paddle
 from paddle import Tensor, nn
@@ -22,6 +22,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import (
 from .fleet import OUR_WRAPPER, Group
 from .fused_buffers import drop_gradients
 from .sharding import Part
+from .tensors import discount_gradient_hook
 
 SHARDED_DTYPES = ("float32", "float16", "bfloat16")
 
@@ -43,7 +44,7 @@ class Stage2:
         self.model = group_sharded_stage2.GroupShardedStage2(
             model, self._owners, group, buffer_max_size=size, device=device
         )
-        self.model.scale_in_opt = True  # Or it would divide some float16 gradients as they come.
+        self.model._get_scaled_grad_fn = _idle_hook
         setattr(self.model, OUR_WRAPPER, True)
         self.owned = [p for p in parameters if self._owners.param2rank[p.name] == group.rank]
 
@@ -152,6 +153,12 @@ def lies_within(tensor: Tensor | None, buffer: Tensor) -> bool:
 def is_available() -> bool:
     """Say whether Paddle has these stages for the current device."""
     return _device() != "cpu"
+
+
+def _idle_hook(parameter: Tensor) -> Callable[[Tensor], None]:
+    """Stage 2's own would divide some float16 gradients, and keep the experts from `main_grad`."""
+    discount_gradient_hook(parameter)
+    return lambda grad: None
 
 
 def _device() -> str:

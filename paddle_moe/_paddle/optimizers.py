@@ -204,15 +204,19 @@ def follow_scale(scaler: paddle.amp.GradScaler, follow: Callable[[Tensor | float
 
 
 def unscale_these(
-    scaler: paddle.amp.GradScaler, optimizer: Any, gradients: Callable[[], list[Tensor]]
+    scaler: paddle.amp.GradScaler,
+    optimizer: Any,
+    gradients: Callable[[], Gradients],
+    *,
+    also_in_step: bool,
 ) -> None:
-    """Have the scaler unscale these for that optimizer, and not its parameters' own."""
+    """Have `unscale_` unscale these for that optimizer, and not its parameters' `grad`."""
     for_others = scaler._unscale
 
     def unscale(given: Any) -> None:
         if given is not optimizer or not scaler.is_enable():
             return for_others(given)
-        holders = [SimpleNamespace(_grad_ivar=lambda grad=grad: grad) for grad in gradients()]
+        holders = [SimpleNamespace(_grad_ivar=lambda grad=grad: grad) for _, grad in gradients()]
         stand_in, states = SimpleNamespace(), scaler._optimizer_states
         stand_in._param_groups = [{"params": holders}]
         states[id(stand_in)] = states[id(optimizer)]
@@ -221,7 +225,9 @@ def unscale_these(
         finally:
             del states[id(stand_in)]
 
-    scaler._unscale = scaler.unscale_ = unscale  # The second would call its base class directly.
+    scaler.unscale_ = unscale
+    if also_in_step:
+        scaler._unscale = unscale
 
 
 def _name_of_served(optimizer: Optimizer) -> str:

@@ -71,6 +71,11 @@ def count_gradient_hooks(parameter: Tensor) -> int:
     """Return how many it has ever been given. Paddle shows that only in the next one's number."""
     number = parameter._register_grad_hook(lambda grad: grad)
     parameter._remove_grad_hook(number)
-    probes = getattr(parameter, "paddle_moe_probes", 0)
-    parameter.paddle_moe_probes = probes + 1
-    return number - probes
+    return number - discount_gradient_hook(parameter)
+
+
+def discount_gradient_hook(parameter: Tensor) -> int:
+    """Leave one that does nothing out of that count. Return how many were left out before."""
+    idle: int = getattr(parameter, "paddle_moe_idle_hooks", 0)
+    parameter.paddle_moe_idle_hooks = idle + 1
+    return idle

@@ -97,7 +97,12 @@ def group_sharded_parallel(
         model, optimizer, plan, staged, knows_scaler=scaler is not None
     )
     if scaler is not None:
-        unscale_these(scaler, prepared, lambda: [grad for _, grad in prepared.true_gradients()])
+        unscale_these(
+            scaler,
+            prepared,
+            prepared.true_gradients,
+            also_in_step=True,
+        )
     return staged.model, prepared, scaler
 
 

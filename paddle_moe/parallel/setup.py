@@ -11,7 +11,14 @@ from paddle import nn
 from .._paddle import fleet
 from .._paddle.layers import state_of
 from .._paddle.modes import eagerly
-from .._paddle.optimizers import follow_scale, parameters_of, replace_clips, unwrapped, with_inner
+from .._paddle.optimizers import (
+    follow_scale,
+    parameters_of,
+    replace_clips,
+    unscale_these,
+    unwrapped,
+    with_inner,
+)
 from .._paddle.tensors import has_values
 from ..checks import require_count, require_flag, require_layer
 from ..dispatch.layer_plan import PlannedLayer
@@ -53,7 +60,11 @@ def prepare(
     plan = plan_and_start(model, optimizer, topology, scaler, accumulate_steps, sequence_parallel)
     if not paddle.in_dynamic_mode():
         return StaticExpertOptimizer(optimizer, plan)
-    return ExpertOptimizer(model, optimizer, plan, knows_scaler=scaler is not None)
+    prepared = ExpertOptimizer(model, optimizer, plan, knows_scaler=scaler is not None)
+    # Even fleet's scaler knows of `main_grad` only within its `step`.
+    if scaler is not None and any(hasattr(p, "main_grad") for p in parameters_of(prepared)):
+        unscale_these(scaler, prepared, prepared.true_gradients, also_in_step=False)
+    return prepared
 
 
 def check_arguments(

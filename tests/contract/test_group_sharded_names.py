@@ -13,7 +13,7 @@ from support.ranks import on_ranks
 from paddle_moe._paddle.fleet import model_wrappers
 from paddle_moe._paddle.group_sharded import Stage2, Stage3, lies_within, slice_of
 from paddle_moe._paddle.sharding import part_of
-from paddle_moe._paddle.tensors import has_values
+from paddle_moe._paddle.tensors import count_gradient_hooks, has_values
 
 
 def backward(model):
@@ -27,6 +27,7 @@ def stage_two(layer, group):
     assert [parameter.name for parameter in stage.owned] == [own.name]
     backward(stage.model)
     stage.finish_reducing()
+    assert count_gradient_hooks(own) == 0
     assert [lies_within(p.grad, bucket) for p, bucket in stage.in_own_buckets()] == [True]
     assert (own.grad.numpy() == 4).all()
     stage.clear_gradients()
@@ -71,6 +72,7 @@ def failures():
 @contract(
     *("group_sharded_optimizer_stage2", "group_sharded_stage2", "_comm_task"),
     *("_grad_storages", "_rank", "_params", "_broadcast_params", "_clear_gradients"),
+    "_get_scaled_grad_fn",
 )
 def test_stage_two_sums_each_gradient_on_its_owner():
     assert stage_two not in failures(), failures()

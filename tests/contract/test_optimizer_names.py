@@ -153,7 +153,7 @@ def test_the_scaler_reports_an_overflow_and_replaces_its_scale():
 def test_a_scaler_can_unscale_other_gradients():
     scaler, grad = new_scaler(), paddle.full([1], 512.0)
     optimizer = paddle.optimizer.SGD(1.0, [weight := weight_of(5)])
-    optimizers.unscale_these(scaler, optimizer, lambda: [grad])
+    optimizers.unscale_these(scaler, optimizer, lambda: [(weight, grad)], also_in_step=True)
     weight.sum().backward()
     scaler.unscale_(optimizer)
     scaler.step(optimizer)

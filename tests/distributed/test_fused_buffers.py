@@ -21,6 +21,7 @@ LAYOUTS = {
             ("split_param", MAIN),
             ("split_param", {"script_clips": True}),
             ("split_param", OVERFLOW),
+            ("split_param", MAIN | OVERFLOW | {"script_clips": True}),
             ("split_param release_gradients", MAIN | OVERFLOW),
             ("split_param comm_overlap", MAIN | {"ep": 1}),
             ("split_param comm_overlap release_gradients", {"script_clips": True}),
