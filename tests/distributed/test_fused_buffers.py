@@ -69,10 +69,14 @@ LAYOUTS = {
 }
 
 
+OVERLAPPED_SENDS = [name for name in LAYOUTS if name.startswith("overlapped sends")]
+
+
 def can_run(plan):
     switches = set(plan.switches.split())
     is_paddle_2 = paddle.__version__.startswith("2.")
-    return not (is_paddle_2 and {"split_param", "comm_overlap"} <= switches)  # Fleet refuses.
+    is_too_new = {"split_param", "comm_overlap"} <= switches or "overlap_p2p_comm" in switches
+    return not (is_paddle_2 and is_too_new)
 
 
 def train_each(_, plans):
@@ -82,6 +86,8 @@ def train_each(_, plans):
 def assert_all_train_alike(layout, variants):
     plans = [dataclasses.replace(layout, switches=names, **more) for names, more in variants]
     plans, alone = list(filter(can_run, plans)), functools.cache(train_alone)
+    if not plans:
+        pytest.skip("this Paddle lacks these switches")
     for plan, outcomes in zip(
         plans, zip(*run(train_each, layout, plans), strict=True), strict=True
     ):
@@ -96,7 +102,7 @@ def test_losses_and_updates_match_one_process(name):
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("name", ["sharding", "sharding, pp", "dp, pp"])
+@pytest.mark.parametrize("name", ["sharding", "sharding, pp", "dp, pp", *OVERLAPPED_SENDS])
 def test_with_transfers_that_really_overlap(name):
     """On CPU ranks, each is over before the backward pass goes on."""
     layout, variants = LAYOUTS[name]

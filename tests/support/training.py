@@ -286,7 +286,8 @@ def train_alone(plan):
                 ((loss + aux_loss) / (plan.batches * plan.micro_batches)).backward()
                 losses[-1][data_rank] += loss.item() / plan.micro_batches
         if plan.script_clips:
-            norms.append(nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item())
+            norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item()
+            norms.append(np.nan if step == plan.overflow_at else norm)
         if step != plan.overflow_at:
             optimizer.step()
         optimizer.clear_grad()
