@@ -66,8 +66,8 @@ class Placement:
 
     @property
     def is_in_order(self) -> bool:
-        """Whether the ranks hold runs of the experts, one after the other, and each once."""
-        return list(itertools.chain(*self.experts_by_rank)) == list(range(self.num_experts))
+        """Whether every expert is where a new layer has it, and nowhere else."""
+        return self.experts_by_rank == self.restored().experts_by_rank
 
     def first_copies(self) -> list[range]:
         """Return the runs of this rank's rows whose experts no lower rank holds."""

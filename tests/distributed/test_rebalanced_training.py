@@ -26,14 +26,14 @@ LAYOUTS = {
             SPARE | {"optimizer": "AdamW"},
             SPARE | {"own_groups": ((0, 3), (1, 2))},  # One tensor's owners are in both groups.
             SPARE | MAIN | {"switches": "split_param"},
-            SPARE | {"ep": 4, "scaler": True, "overflow_at": 1},
+            SPARE | {"ep": 4, "switches": "split_param", "scaler": True, "overflow_at": 1},
+            SPARE | {"level": "p_g_os"},
         ],
     ),
-    "pipeline": (
-        Plan(dp=2, pp=2, micro_batches=2, **MOVING | {"blocks": 2}),
+    "tensor ranks, pipeline": (
+        Plan(mp=2, ep=2, pp=2, micro_batches=2, **MOVING | {"blocks": 2}),
         [SPARE | MAIN | {"recompute": "reentrant"}, SPARE | {"moe_blocks": 1}],
     ),
-    "tensor ranks": (Plan(dp=2, mp=2, **MOVING), [SPARE | {"ep": 4}]),
 }
 
 

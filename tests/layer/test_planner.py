@@ -45,6 +45,12 @@ def test_one_swap_is_not_made_into_many():
     assert replanned(new, load, 0) == new
 
 
+def test_runs_of_other_lengths_are_not_taken_for_a_new_layers():
+    new = in_order(4, 2, spares=1)
+    assert new.is_in_order
+    assert not new.with_experts([[0, 1, 2], [3]]).is_in_order
+
+
 def test_only_copies_can_relieve_one_busy_expert():
     load = [900, *[100] * 7]
     assert replanned(in_order(8, 4), load, 0.01).imbalance(load) == 2.5
