@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/expert_pass.h"
-#include "bindings/start_pipeline.h"
+#include "bindings/started_pipeline.h"
 
 namespace paddle_moe {
 

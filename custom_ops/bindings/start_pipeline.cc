@@ -1,24 +1,9 @@
 // Dygraph's dispatch for fused experts. It sends the tokens off on the exchange's stream, and
 // returns before they arrive. The `layer` operator does the rest, and the whole backward pass.
-#include "bindings/start_pipeline.h"
+#include "bindings/started_pipeline.h"
 
 namespace paddle_moe {
 namespace {
-
-// The memory of a one-byte tensor on the host, which owns the transfers for as long as it lives.
-struct Carrier : phi::Allocation {
-  explicit Carrier(std::unique_ptr<StartedPipeline> given)
-      : phi::Allocation(&byte, 1, phi::CPUPlace()), started(std::move(given)) {}
-
-  uint8_t byte = 0;
-  std::unique_ptr<StartedPipeline> started;
-};
-
-Tensor Carrying(std::unique_ptr<StartedPipeline> started) {
-  return Tensor(std::make_shared<phi::DenseTensor>(
-      std::make_shared<Carrier>(std::move(started)),
-      phi::DenseTensorMeta(DataType::UINT8, phi::make_ddim({1}))));
-}
 
 Numbers CellSizes(const std::vector<Header>& headers, bool is_phased) {
   Numbers sizes;
@@ -206,7 +191,7 @@ class Dispatch {
             row_ids,
             layout_.tensor,
             itinerary.Encode(),
-            Carrying(std::move(started_)),
+            AsTensor(std::move(started_)),
             HostTensor({wants_gradient})};
   }
 
@@ -243,11 +228,5 @@ const Operator kStart{
 const bool kRegistered = Register<kStart>();
 
 }  // namespace
-
-std::unique_ptr<StartedPipeline> TakeStartedPipeline(const Tensor& tensor) {
-  auto* carrier = dynamic_cast<Carrier*>(Dense(tensor).Holder().get());
-  Require(carrier && carrier->started, "this dispatch has been finished already");
-  return std::move(carrier->started);
-}
 
 }  // namespace paddle_moe

@@ -11,7 +11,10 @@ struct StartedPipeline {
   Event choices_arrived;
 };
 
-// Empties the tensor that carries it, so that the backward pass keeps nothing of it.
-std::unique_ptr<StartedPipeline> TakeStartedPipeline(const Tensor& carrier);
+// One byte on the host, which owns it until it is taken or the tensor is freed.
+Tensor AsTensor(std::unique_ptr<StartedPipeline> started);
+
+// The backward pass keeps that tensor, and so keeps nothing of the transfers.
+std::unique_ptr<StartedPipeline> TakeStartedPipeline(const Tensor& tensor);
 
 }  // namespace paddle_moe
