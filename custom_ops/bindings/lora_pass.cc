@@ -1,5 +1,7 @@
 #include "bindings/lora_pass.h"
 
+#include "kernels/narrow.h"
+
 namespace paddle_moe {
 
 LowRankTerm LoraPass::ForwardTerm(Rows input, int32_t width, void* kept) {
@@ -41,22 +43,22 @@ void* LoraPass::NewRows(Tensor& owner) const {
 }
 
 void LoraPass::Narrow(Rows input, Weights factor, void* output) const {
-  device_.Launch(Project{.dtype = device_.LayerType(dtype_),
-                         .groups = groups_,
-                         .input = input,
-                         .weights = factor,
-                         .output = output});
+  device_.Launch(NarrowProject{{.dtype = device_.LayerType(dtype_),
+                                .groups = groups_,
+                                .input = input,
+                                .weights = factor,
+                                .output = output}});
 }
 
 // left^T @ right for each group. The kernel can gather only its first operand.
 void LoraPass::SumOuterProducts(Rows left, Rows right, void* output) const {
   const bool swaps = right.index != nullptr;
-  device_.Launch(WeightGradient{.dtype = device_.LayerType(dtype_),
-                                .groups = groups_,
-                                .tokens = swaps ? right : left,
-                                .rows = swaps ? left : right,
-                                .output = output,
-                                .transposed = swaps});
+  device_.Launch(NarrowWeightGradient{{.dtype = device_.LayerType(dtype_),
+                                       .groups = groups_,
+                                       .tokens = swaps ? right : left,
+                                       .rows = swaps ? left : right,
+                                       .output = output,
+                                       .transposed = swaps}});
 }
 
 }  // namespace paddle_moe

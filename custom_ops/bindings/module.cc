@@ -8,6 +8,7 @@
 #include "bindings/gradients.h"
 #include "bindings/main_grad.h"
 #include "bindings/router_settings.h"
+#include "bindings/started_pipeline.h"
 #include "bindings/symbolic_shapes.h"
 #include "comm/handshake.h"
 #include "kernels/cpu/blas.h"
@@ -92,6 +93,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("declare_symbolic_shapes", DeclareSymbolicShapes);
   module.def("set_main_grads", SetMainGrads);
   module.def("bytes_sent", [] { return Transport::bytes_sent.load(); });
+  module.def("abandon_pipeline", [](int64_t key) { TakeStartedPipeline(key); });
   module.def("digest_of", DigestOf);
   module.def("set_transport", [](int group_id, uintptr_t open) {
     SetTransport(group_id, reinterpret_cast<OpenTransport>(open));

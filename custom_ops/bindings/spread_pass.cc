@@ -1,6 +1,15 @@
 #include "bindings/spread_pass.h"
 
 namespace paddle_moe {
+namespace {
+
+std::unique_ptr<StartedPipeline> TakeOverTransfers(const Call& call) {
+  auto started = TakeStartedPipeline(ReadIntegers(call.tensor("Transfers")).front());
+  Require(started != nullptr, "the experts have had this dispatch's tokens already");
+  return started;
+}
+
+}  // namespace
 
 SpreadPass::SpreadPass(const Device& device, const Call& call)
     : device_(device),
@@ -9,7 +18,7 @@ SpreadPass::SpreadPass(const Device& device, const Call& call)
       layout_{device.Input("what the forward pass kept", call.tensor("Layout"))},
       stream_(device, layout_.tensor, itinerary_.facts.group_id),
       top_k_(call.shape("Scores").back()),
-      started_(call.Has("Y@GRAD") ? nullptr : TakeStartedPipeline(call.tensor("Transfers"))) {}
+      started_(call.Has("Y@GRAD") ? nullptr : TakeOverTransfers(call)) {}
 
 Batch SpreadPass::Arrivals() const {
   const Tensor& ids = call_.tensor("RowIds");

@@ -191,7 +191,7 @@ class Dispatch {
             row_ids,
             layout_.tensor,
             itinerary.Encode(),
-            AsTensor(std::move(started_)),
+            HostTensor({KeepStartedPipeline(std::move(started_))}),
             HostTensor({wants_gradient})};
   }
 

@@ -6,40 +6,23 @@
 namespace paddle_moe {
 namespace {
 
-// A tensor's memory. Paddle 2.6 shows an operator only its address, so it is looked up by that.
-struct Carrier : phi::Allocation {
-  static inline std::mutex mutex;
-  static inline auto& living = *new std::map<const void*, Carrier*>;  // It outlasts them all.
-
-  explicit Carrier(std::unique_ptr<StartedPipeline> given)
-      : phi::Allocation(&byte, 1, phi::CPUPlace()), started(std::move(given)) {
-    const std::lock_guard lock(mutex);
-    living[&byte] = this;
-  }
-
-  ~Carrier() override {
-    const std::lock_guard lock(mutex);
-    living.erase(&byte);
-  }
-
-  uint8_t byte = 0;
-  std::unique_ptr<StartedPipeline> started;
-};
+std::mutex mutex;
+// Never freed, since the device is gone by then.
+auto& waiting = *new std::map<int64_t, std::unique_ptr<StartedPipeline>>;
 
 }  // namespace
 
-Tensor AsTensor(std::unique_ptr<StartedPipeline> started) {
-  const phi::DenseTensorMeta meta(DataType::UINT8, phi::make_ddim({1}));
-  const auto carrier = std::make_shared<Carrier>(std::move(started));
-  return Tensor(std::make_shared<phi::DenseTensor>(carrier, meta));
+int64_t KeepStartedPipeline(std::unique_ptr<StartedPipeline> started) {
+  static int64_t last_key = 0;
+  const std::lock_guard lock(mutex);
+  waiting[++last_key] = std::move(started);
+  return last_key;
 }
 
-std::unique_ptr<StartedPipeline> TakeStartedPipeline(const Tensor& tensor) {
-  const std::lock_guard lock(Carrier::mutex);
-  const auto found = Carrier::living.find(tensor.data());
-  Require(found != Carrier::living.end() && found->second->started,
-          "this dispatch has been finished already");
-  return std::move(found->second->started);
+std::unique_ptr<StartedPipeline> TakeStartedPipeline(int64_t key) {
+  const std::lock_guard lock(mutex);
+  auto entry = waiting.extract(key);
+  return entry ? std::move(entry.mapped()) : nullptr;
 }
 
 }  // namespace paddle_moe

@@ -11,10 +11,10 @@ struct StartedPipeline {
   Event choices_arrived;
 };
 
-// One byte on the host, which owns it until it is taken or the tensor is freed.
-Tensor AsTensor(std::unique_ptr<StartedPipeline> started);
+// Between the two operators it is known by a key, since only tensors can pass there.
+int64_t KeepStartedPipeline(std::unique_ptr<StartedPipeline> started);
 
-// The backward pass keeps that tensor, and so keeps nothing of the transfers.
-std::unique_ptr<StartedPipeline> TakeStartedPipeline(const Tensor& tensor);
+// Null if it has been taken. Python takes one that an error has left behind.
+std::unique_ptr<StartedPipeline> TakeStartedPipeline(int64_t key);
 
 }  // namespace paddle_moe

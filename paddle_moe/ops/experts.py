@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any, NamedTuple
 
 import paddle
@@ -37,6 +38,7 @@ class InTransit:
 
     def __init__(self, operands: dict[str, Tensor]) -> None:
         self.operands = operands
+        weakref.finalize(self, native.abandon_pipeline, operands["Transfers"].item())
 
 
 @same_in_every_mode
