@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t row =
       groups.Begin(group) + int64_t{row_tile - FirstRowTile(groups, group)} * kTileSize;
   const int32_t end = groups.End(group);
-  if (row >= end) return;
+  if (row >= end || row < groups.Begin(0)) return;
 
   int32_t left_rows[Left::kPasses], right_rows[Right::kPasses];
   FindRows<Left>(input.index, row, end, left_rows);
