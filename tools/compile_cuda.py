@@ -23,7 +23,7 @@ def main(first: str, *others: str) -> None:
     """Build and link all of it once. For further Paddles, compile what their CPU builds do not."""
     with tempfile.TemporaryDirectory() as workshop:
         # Only an optimised build of these shows whether ptxas has to serialise their products.
-        build(Path(first), Path(workshop), objects_of(SOURCES.glob("kernels/sm90/*.cu")))
+        build(Path(first), Path(workshop), objects_of(SOURCES.glob("kernels/sm90/**/*.cu")))
         os.environ["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"  # Twice as quick, or more.
         build(Path(first), Path(workshop))
         for folder in others:

@@ -53,7 +53,7 @@ def write_recipe(
         cuda += ["-Xcompiler", ",".join(_HOST_FLAGS)]
         if HOPPER in target.archs and toolkit.release >= HOPPER_TOOLKIT:
             cuda.append("-DPADDLE_MOE_WITH_SM90")
-            compile_all("sm90", "kernels/sm90/*.cu", [*cuda, _gencode("90a")])
+            compile_all("sm90", "kernels/sm90/**/*.cu", [*cuda, _gencode("90a")])
         for folder in ("portable", "cuda"):
             compile_all(folder, f"kernels/{folder}/*.cu", [*cuda, *map(_gencode, target.archs)])
     with_paddle = [*host, "-O2", *_binding_flags(target), *last_flags]

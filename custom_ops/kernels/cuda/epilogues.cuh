@@ -22,6 +22,13 @@ struct Site : Extent<kAligned> {
   int32_t column;
 };
 
+// For a caller that has made the choice already, once for several packs.
+template <typename Element, typename Function, typename Body>
+__device__ __forceinline__ void WithNonlinearity(Function function, Body body) {
+  body(function);
+}
+using paddle_moe::WithNonlinearity;
+
 template <typename T>
 struct StoreEpilogue {
   using Value = T;
@@ -119,6 +126,15 @@ struct ActivateEpilogue {
   template <typename Site>
   __device__ __forceinline__ void Finish(const Site& site, const Inputs& inputs,
                                          const Pack<T> (&products)[kParts]) const {
+    const Pack<T> pack = Activate(site, inputs, products, nonlinearity);
+    site.Store(activated.At(site.row, site.column), pack);
+  }
+
+  // Stores only the pre-activation.
+  template <typename Site, typename Choice>
+  __device__ __forceinline__ Pack<T> Activate(const Site& site, const Inputs& inputs,
+                                              const Pack<T> (&products)[kParts],
+                                              Choice choice) const {
     // The activation sees the rounded values, as the backward pass will.
     Floats pre[kParts], out;
 #pragma unroll
@@ -128,14 +144,14 @@ struct ActivateEpilogue {
           .Store(pre_activation.At(site.row, site.column + part * width), pack);
       pre[part] = Widen(pack);
     }
-    WithNonlinearity<T>(nonlinearity, [&](auto function) {
+    WithNonlinearity<T>(choice, [&](auto function) {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
         const float factor = kGated ? function.Up(pre[kParts - 1].at[i]).value : 1;
         out.at[i] = function(pre[0].at[i]).value * factor;
       }
     });
-    site.Store(activated.At(site.row, site.column), Round<T>(out));
+    return Round<T>(out);
   }
 };
 
@@ -183,9 +199,18 @@ struct BackpropEpilogue {
   template <typename Site>
   __device__ __forceinline__ void Finish(const Site& site, const Inputs& inputs,
                                          const Pack<T> (&products)[1]) const {
-    Pack<T> gate_grads, up_grads, scored;
+    Pack<T> gate_grads, up_grads;
+    Backprop(site, inputs, products, nonlinearity, gate_grads, up_grads);
+  }
+
+  // Also hands back the pre-activation's gradients.
+  template <typename Site, typename Choice>
+  __device__ __forceinline__ void Backprop(const Site& site, const Inputs& inputs,
+                                           const Pack<T> (&products)[1], Choice choice,
+                                           Pack<T>& gate_grads, Pack<T>& up_grads) const {
+    Pack<T> scored;
     float score_grad = 0;  // Columns past the width add nothing: every nonlinearity is 0 at 0.
-    WithNonlinearity<T>(nonlinearity, [&](auto function) {
+    WithNonlinearity<T>(choice, [&](auto function) {
       const Floats grads = Widen(products[0]);
       const Floats gate = Widen(inputs.pre[0]), up = Widen(inputs.pre[kHalves - 1]);
       Floats gate_values, up_values, scored_values;

@@ -53,7 +53,12 @@ static_assert(kRingBytes % kSwizzleAlignment == 0 && kWarpStagingBytes % kSwizzl
 constexpr int kRegistersAtLaunch = 168;
 constexpr int kVarlenMProducerRegisters = 56;
 constexpr int kVarlenKProducerRegisters = 72;
+constexpr int kFp8ProducerRegisters = 40;  // Its consumers hold partial sums as well.
 static_assert(kRegistersAtLaunch == 64 * 1024 / kThreads / 8 * 8, "a block takes the whole file");
+
+constexpr int ConsumerRegisters(int producer_registers) {
+  return kRegistersAtLaunch + (kRegistersAtLaunch - producer_registers) / kConsumers;
+}
 
 // The order of tiles.
 constexpr unsigned kMaxBand = 24;       // Row tiles whose operand stays in L2.

@@ -16,13 +16,17 @@ Problem ProblemOf(Groups groups, int32_t left_width, int32_t right_width) {
   return {groups, left_width, columns, kPartColumns, CeilDiv(columns, kPartColumns), G::kGathers};
 }
 
+inline int64_t MaxRowTiles(Groups groups) {
+  return groups.max_rows / kTileM + std::min(groups.count, groups.max_rows);
+}
+
 template <typename G>
 void LaunchGemm(G gemm, int64_t max_tiles, const Gpu& gpu) {
   const int blocks = std::max(NumMultiprocessors() - gpu.spare_multiprocessors, kClusterSize);
   const int64_t pairs = std::min<int64_t>(blocks / kClusterSize, CeilDiv(max_tiles, kClusterSize));
   // With a block for every tile, there is nothing to hand out.
   if (max_tiles > pairs * kClusterSize) gemm.ticket_counter = TicketCounterOf(gpu);
-  const Grid grid{dim3(pairs * kClusterSize), kThreads, sizeof(typename G::Shared), kClusterSize};
+  const Grid grid{dim3(pairs * kClusterSize), kThreads, G::kSharedBytes, kClusterSize};
   Launch(GroupedGemm<G>, grid, gpu, gemm);
 }
 
@@ -33,14 +37,18 @@ TmaOutput<Value> TmaOutputOf(const WeightGradient& task) {
                              task.transposed ? left : right, kWarpRows)};
 }
 
+template <typename T>
+TmaRowOutput<T> TmaRowOutputOf(Matrix<T> output, int32_t rows, int32_t width) {
+  return {{MapMatrices(output.data, 1, rows, width, kWarpRows)}, output};
+}
+
 // Where an epilogue only stores or adds, an overload hands that work to TMA.
 struct Backend {
   template <typename T, bool kGathers, bool kTransposed>
   static void VarlenM(const Product& product, StoreEpilogue<T> store, const Gpu& gpu) {
     static_assert(!kGathers, "TMA stores all 16 of a warp's rows");
-    const TmaRowOutput<T> output{{MapMatrices(store.output.data, 1, product.groups.max_rows,
-                                              product.weights.width, kWarpRows)},
-                                 store.output};
+    const auto output =
+        TmaRowOutputOf(store.output, product.groups.max_rows, product.weights.width);
     VarlenM<T, kGathers, kTransposed>(product, output, gpu);
   }
 
@@ -53,7 +61,7 @@ struct Backend {
     const Problem problem = ProblemOf<G>(groups, input.width, weights.width);
     const G gemm{Left(input, groups.max_rows), Right(weights, groups.count, input.width), epilogue,
                  problem, Destination{problem.columns, 0}};
-    const int64_t row_tiles = groups.max_rows / kTileM + std::min(groups.count, groups.max_rows);
+    const int64_t row_tiles = MaxRowTiles(groups);
     if constexpr (kMayHaveLowRank<T, Epilogue>) {
       if (const int32_t rank = low_rank.rank(); rank > 0) {
         const WithLowRank<G> extended{

@@ -37,13 +37,12 @@ struct Gemm {
   using T = Element;
   using Scheduler = SchedulerType;
   using Drain = typename DrainFor<Epilogue, kTransposesOutput>::Type;
-  static constexpr bool kGathers = Left::kGathers, kHasLowRank = false;
+  static constexpr bool kGathers = Left::kGathers, kHasLowRank = false, kHasScales = false;
   static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;
   static constexpr bool kLeftKMajor = Left::kKMajor, kRightKMajor = Right::kKMajor;
   static constexpr int kProducerRegisters =
       kLeftKMajor ? kVarlenMProducerRegisters : kVarlenKProducerRegisters;
-  static constexpr int kConsumerRegisters =
-      kRegistersAtLaunch + (kRegistersAtLaunch - kProducerRegisters) / kConsumers;
+  static constexpr int kConsumerRegisters = ConsumerRegisters(kProducerRegisters);
   static constexpr int kLeftBytes = kTileM / kBox * kBoxBytes;
   static constexpr int kRightBoxes = Drain::kTileN / kBox;
   static constexpr int kStageBytes = kLeftBytes + kRightBoxes * kBoxBytes;
@@ -63,7 +62,8 @@ struct Gemm {
     Mailbox mailbox;
     typename Scheduler::Table table;
   };
-  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  static constexpr int kSharedBytes = sizeof(Shared);
+  static_assert(kSharedBytes <= kMaxSharedBytes);
 
   Left left;
   Right right;
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 1) GroupedGemm(const __grid_constant
     PrefetchTensorMap(gemm.right.map);
     if constexpr (!G::kGathers) PrefetchTensorMap(gemm.left.map);
     for (PipelineState<G> state{SharedAddress(memory)}; state.phase == 0; state.Advance()) {
-      InitBarrier(state.Full(), 1 + (G::kGathers ? kProducerWarps * kWarpSize : 0));
+      InitBarrier(state.Full(), 1 + (kCopiesByThread<G> ? G::kLoadingWarps * kWarpSize : 0));
       InitBarrier(state.Empty(), kConsumerWarps * kClusterSize);
     }
     shared.mailbox.InitBarriers();

@@ -63,9 +63,14 @@ struct RowGatherer {
     return warp / 2 * (kRows / 2) + pass * 8 + warp % 2 * kRowsPerPass + lane_group;
   }
 
+  // The one whose index this lane looks up.
+  MOE_INLINE static int OwnRow(int warp) {
+    return RowOf(warp, Lane() / kRowsPerPass % kPasses, Lane() % kRowsPerPass);
+  }
+
   // For the run that starts at `step`.
   MOE_INLINE int2 LookUp(const Work& work, int step, int warp) const {
-    const int mine = RowOf(warp, Lane() / kRowsPerPass % kPasses, Lane() % kRowsPerPass);
+    const int mine = OwnRow(warp);
     if constexpr (kKMajor) {
       const Tile& tile = work.tile;
       const int within = mine % kWarpRows, row = mine / kWarpRows * tile.warp_rows + within;

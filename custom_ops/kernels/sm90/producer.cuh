@@ -7,6 +7,10 @@
 
 namespace paddle_moe::sm90 {
 
+// Whether each loading thread starts copies of its own, and so arrives at a stage's barrier.
+template <typename G>
+constexpr bool kCopiesByThread = G::kGathers || G::kHasScales;
+
 // By one thread of each loading warp. The blocks of a pair each fetch half of the right operand,
 // for both.
 template <typename Operands, typename G>
@@ -92,11 +96,10 @@ MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, uint32_t base
     for (int step = run.begin; step < run.End(); ++step, state.Advance()) {
       state.WaitEmpty();
       if (ElectOneLane()) StartTmaLoads(gemm, run.work, step, state, shared.tiles, warp);
-      if constexpr (G::kGathers) {
-        left.Gather(run.work, step, warp, sources, state.Left());
-        CpAsyncArrive(state.Full());
-        if (!G::kLeftKMajor) sources = left.Distribute(looked_up, step + 1);
-      }
+      if constexpr (G::kHasScales) gemm.LoadBeside(run.work, step, warp, looked_up.x, state);
+      if constexpr (G::kGathers) left.Gather(run.work, step, warp, sources, state.Left());
+      if constexpr (kCopiesByThread<G>) CpAsyncArrive(state.Full());
+      if (!G::kLeftKMajor) sources = left.Distribute(looked_up, step + 1);
     }
     if constexpr (G::kHasLowRank) {
       if (run.EndsTile()) LoadLowRank(gemm, run.work, state, shared.tiles, warp);
@@ -111,7 +114,7 @@ MOE_INLINE void Produce(const G& gemm, typename G::Shared& shared, uint32_t base
     shared.tiles[state.stage] = {};
     ArriveAndExpect(state.Full(), 0);
   }
-  if constexpr (G::kGathers) CpAsyncArrive(state.Full());
+  if constexpr (kCopiesByThread<G>) CpAsyncArrive(state.Full());
 }
 
 }  // namespace paddle_moe::sm90

@@ -116,6 +116,13 @@ MOE_INLINE void CpAsync(uint32_t to, const void* from, bool valid) {
                : "memory");
 }
 
+// 4 bytes, or zeros.
+MOE_INLINE void CpAsyncWord(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 4 : 0)
+               : "memory");
+}
+
 MOE_INLINE void PrefetchTensorMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -207,6 +214,14 @@ MOE_INLINE uint32_t LoadSharedWord(uint32_t from) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
+}
+
+// Otherwise `word` stays as it is.
+MOE_INLINE void LoadSharedWordIf(bool wanted, uint32_t from, uint32_t& word) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.b32 %0, [%1]; }"
+               : "+r"(word)
+               : "r"(from), "r"(int{wanted})
+               : "memory");
 }
 
 MOE_INLINE uint4 LoadSharedIf(bool wanted, uint32_t from) {

@@ -33,7 +33,7 @@ MOE_INLINE void WgmmaWait() {
 template <int kCount>
 MOE_INLINE void FenceAccumulators(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // clang-format off
@@ -69,6 +69,16 @@ MOE_INLINE void Wgmma(float (&sums)[kCount], uint64_t left, uint64_t right, bool
   } else {
     MOE_WGMMA(128, bf16, 64, 64, 65, 66, 67, 68);
   }
+}
+
+// The same for left[64, 32] @ right[32, 128] in E4M3, both K-major. It sums in about 14 bits.
+MOE_INLINE void WgmmaFp8(float (&sums)[64], uint64_t left, uint64_t right, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOE_NAMES_64
+      "}, %64, %65, add, 1, 1; }"
+      : MOE_SUMS_64(0)
+      : "l"(left), "l"(right), "r"(int{accumulate}));
 }
 
 }  // namespace paddle_moe::sm90

@@ -1,0 +1,195 @@
+// The definition of FP8 arithmetic. A value times its scale is exact in any type with float32's
+// range, so a product expands its operands and is then the ordinary one.
+#include "kernels/fp8.h"
+
+#include "kernels/cpu/real.h"
+
+namespace paddle_moe {
+namespace {
+
+using cpu::BitCast;
+using cpu::RowOf;
+
+// E4M3 has no infinity, and one magnitude for NaN.
+struct E4m3 {
+  static constexpr int kDropped = 20;
+  static constexpr uint32_t kSign = 0x80, kNan = 0x7f, kSmallestNormal = 8;
+  static constexpr uint32_t kExponentGap = (127 - 7) << 23;
+  static constexpr float kSmallest = 0x1p-9f, kLargest = 448;
+
+  // To the nearest, and ties to even.
+  static uint8_t Round(float value) {
+    if (std::isnan(value)) return kNan;
+    const float size = std::min(std::abs(value), kLargest);
+    const uint32_t magnitude =
+        size < kSmallestNormal * kSmallest
+            ? std::lrint(size / kSmallest)
+            : cpu::RoundOff(BitCast<uint32_t>(size) - kExponentGap, kDropped);
+    return magnitude | (std::signbit(value) ? kSign : 0);
+  }
+
+  static float Widen(uint8_t bits) {
+    const uint32_t size = bits & ~kSign;
+    if (size == kNan) return NAN;
+    const float value = size < kSmallestNormal ? size * kSmallest
+                                               : BitCast<float>((size << kDropped) + kExponentGap);
+    return bits & kSign ? -value : value;
+  }
+};
+
+float PowerOfTwo(uint32_t exponent_field) { return BitCast<float>(exponent_field << 23); }
+
+uint8_t& ValueAt(const Fp8Matrix& matrix, int64_t row, int32_t column) {
+  return matrix.values[row * matrix.pitch + column];
+}
+
+uint8_t& ScaleAt(const Fp8Matrix& matrix, int64_t row_of_scales, int32_t column) {
+  return matrix.scales[row_of_scales * matrix.scale_pitch + column / kFp8Block];
+}
+
+// Hands each of a block's values to `store(row, column, value)`, and returns its scale.
+template <typename Element, typename Store>
+uint8_t CastBlock(const Element* block, int32_t rows, int64_t width, Store store) {
+  uint32_t largest = 0;
+  for (int32_t i = 0; i < rows; ++i) {
+    for (int32_t j = 0; j < kFp8Block; ++j) {
+      largest = std::max(largest, BitCast<uint32_t>(float(block[i * width + j])) & INT32_MAX);
+    }
+  }
+  const uint32_t scale = ScaleFor(largest);
+  const float inverse = PowerOfTwo(InverseOf(scale));
+  for (int32_t i = 0; i < rows; ++i) {
+    for (int32_t j = 0; j < kFp8Block; ++j) {
+      store(i, j, E4m3::Round(float(block[i * width + j]) * inverse));
+    }
+  }
+  return scale;
+}
+
+void Cast(DType dtype, const void* input, int64_t begin, int64_t end, const Fp8Matrix& output) {
+  cpu::WithElement(dtype, [&](auto element) {
+    for (int64_t row = begin; row < end; ++row) {
+      const auto* values = RowOf<decltype(element)>(input, row, output.width);
+      for (int32_t first = 0; first < output.width; first += kFp8Block) {
+        ScaleAt(output, row, first) = CastBlock(values + first, 1, 0, [&](int, int j, uint8_t v) {
+          ValueAt(output, row, first + j) = v;
+        });
+      }
+    }
+  });
+}
+
+void ExpandRow(DType dtype, const Fp8Matrix& input, int64_t row, int64_t row_of_scales,
+               void* output, int64_t output_row) {
+  cpu::WithElement(dtype, [&](auto element) {
+    auto* values = RowOf<decltype(element)>(output, output_row, input.width);
+    for (int32_t j = 0; j < input.width; ++j) {
+      values[j] =
+          E4m3::Widen(ValueAt(input, row, j)) * PowerOfTwo(ScaleAt(input, row_of_scales, j));
+    }
+  });
+}
+
+// Room for a matrix of `dtype`.
+class Buffer {
+ public:
+  Buffer(DType dtype, int64_t rows, int64_t width) {
+    cpu::WithElement(dtype, [&](auto element) { bytes_.resize(rows * width * sizeof element); });
+  }
+  void* data() { return bytes_.data(); }
+
+ private:
+  std::vector<char> bytes_;
+};
+
+// Runs `task` on the expanded operands. `input` is its member of that meaning.
+template <typename Task>
+void Multiply(const InFp8<Task>& fp8, Task task, Rows Task::* input) {
+  const Groups& groups = task.groups;
+  const int64_t depth = fp8.input.width, width = task.weights.width;
+  Buffer rows(task.dtype, groups.max_rows, depth), weights(task.dtype, fp8.weights.rows, depth);
+  for (int32_t row = groups.Begin(0); row < groups.Begin(groups.count); ++row) {
+    const int32_t source = (task.*input).Source(row);
+    ExpandRow(task.dtype, fp8.input, source, source, rows.data(), row);
+  }
+  for (int64_t row = 0; row < fp8.weights.rows; ++row) {
+    if (groups.Begin(row / width) == groups.End(row / width)) continue;
+    ExpandRow(task.dtype, fp8.weights, row, row / kFp8Block, weights.data(), row);
+  }
+  task.*input = {rows.data(), fp8.input.width};
+  task.weights = {weights.data(), task.weights.width, /*transposed=*/true};
+  Run(task, Cpu{});
+}
+
+template <typename Task>
+void CastResult(const InFp8<Task>& fp8, const void* result) {
+  const Groups& groups = fp8.task.groups;
+  Cast(fp8.task.dtype, result, groups.Begin(0), groups.Begin(groups.count), fp8.output);
+}
+
+// Says whether any has changed.
+template <typename Element>
+bool RenewSamples(const CastWeights& task) {
+  bool changed = false;
+  for (int32_t index = 0; index < task.NumBlocks(); ++index) {
+    const Element* now = static_cast<const Element*>(task.weights) + task.SampleAt(index);
+    char* was = RowOf<char>(task.samples, index, task.kSampleBytes);
+    changed |= task.if_changed && std::memcmp(was, now, task.kSampleBytes) != 0;
+    std::memcpy(was, now, task.kSampleBytes);
+  }
+  return changed;
+}
+
+template <typename Element>
+void CastBlockOfWeights(const CastWeights& task, const CastWeights::Block& block) {
+  const auto store = [&](int i, int j, uint8_t value) {
+    ValueAt(task.forward, block.forward_row + j, block.forward_column + i) = value;
+    if (!task.backward.values) return;
+    ValueAt(task.backward, block.backward_row + i, block.backward_column + j) = value;
+  };
+  const Element* first = RowOf<Element>(task.weights, block.backward_row, task.out);
+  const uint8_t scale = CastBlock(first + block.backward_column, kFp8Block, task.out, store);
+  ScaleAt(task.forward, block.forward_row / kFp8Block, block.forward_column) = scale;
+  if (!task.backward.values) return;
+  ScaleAt(task.backward, block.backward_row / kFp8Block, block.backward_column) = scale;
+}
+
+}  // namespace
+
+void Run(const CastRows& task, Cpu) {
+  Cast(task.dtype, task.input, 0, task.output.rows, task.output);
+}
+
+void Run(const ExpandRows& task, Cpu) {
+  for (int64_t row = 0; row < task.input.rows; ++row) {
+    ExpandRow(task.dtype, task.input, row, row, task.output, row);
+  }
+}
+
+void Run(const CastWeights& task, Cpu) {
+  cpu::WithElement(task.dtype, [&](auto element) {
+    using Element = decltype(element);
+    const bool changed = task.samples && RenewSamples<Element>(task);
+    if (task.if_changed && !changed) return;
+    for (int32_t index = 0; index < task.NumBlocks(); ++index) {
+      CastBlockOfWeights<Element>(task, task.BlockAt(index));
+    }
+  });
+}
+
+void Run(const InFp8<Project>& fp8, Cpu) { Multiply(fp8, fp8.task, &Project::input); }
+
+void Run(const InFp8<ProjectAndActivate>& fp8, Cpu) {
+  ProjectAndActivate task = fp8.task;
+  Buffer activated(task.dtype, task.groups.max_rows, fp8.output.width);
+  task.activated = activated.data();
+  Multiply(fp8, task, &ProjectAndActivate::input);
+  CastResult(fp8, task.activated);
+}
+
+void Run(const InFp8<BackpropActivation>& fp8, Cpu) {
+  Multiply(fp8, fp8.task, &BackpropActivation::output_grads);
+  CastResult(fp8, fp8.task.pre_activation_grads);
+}
+
+}  // namespace paddle_moe
