@@ -55,30 +55,53 @@ def curve(name, h):
     return np.maximum(h, 0), 1.0 * (h > 0)
 
 
-def experts(x, ids, scores, weights, y_grad, activation):
-    """The output, as "y", and the gradient of each input and weight under its name."""
+def fp8(matrix, block_rows=1):
+    """Rounded to E4M3, with the least power of two that will do as each block's scale."""
+    rows, width = matrix.shape
+    blocks = matrix.astype("float32").astype(float).reshape(-1, block_rows, width // 128, 128)
+    largest = np.abs(blocks).max((1, 3), keepdims=True)
+    scale = 2 ** np.ceil(np.log2(np.maximum(largest / 448, 2.0**-126)))
+    # Three bits follow the leading one, and the numbers below 2^-6 are evenly spaced.
+    spacing = scale * 2 ** np.floor(np.log2(np.maximum(np.abs(blocks) / scale, 2.0**-6))) / 8
+    return (np.round(blocks / spacing) * spacing).reshape(rows, width)
+
+
+def experts(x, ids, scores, weights, y_grad, activation, precision=None, travels=False):
+    """The output, as "y", and the gradient of each input and weight under its name.
+
+    With "fp8", all products but the weights' gradients round their operands. If the tokens travel,
+    nothing sees them or their gradients unrounded.
+    """
+    cast = fp8 if precision == "fp8" else lambda matrix, block_rows=1: matrix
+    if travels:
+        x, y_grad = cast(x), cast(y_grad)
     out = {name: np.zeros_like(value) for name, value in weights.items()}
     out |= {"y": np.zeros_like(x), "x": np.zeros_like(x), "scores": np.zeros_like(scores)}
     gated = "glu" in activation
     for e, (up, down) in enumerate(zip(weights["up_weight"], weights["down_weight"], strict=True)):
         token, choice = np.nonzero(ids == e)
         score = scores[token, choice][:, None]
-        h = x[token] @ up + (weights["up_bias"][e] if "up_bias" in weights else 0)
+        up, down = cast(up, 128), cast(down, 128)
+        down_bias = weights["down_bias"][e] if "down_bias" in weights else 0
+        h = cast(x[token]) @ up + (weights["up_bias"][e] if "up_bias" in weights else 0)
         gate, linear = np.split(h, 2, axis=1) if gated else (h, 1)
         value, slope = curve(activation, gate)
         linear_slope = 1
         if activation == "clamped_swiglu":
             linear, linear_slope = np.clip(linear, -7, 7) + 1, np.abs(linear) <= 7
-        rows = (value * linear) @ down + (weights["down_bias"][e] if "down_bias" in weights else 0)
+        rows = cast(value * linear) @ down + down_bias
         np.add.at(out["y"], token, score * rows)
 
+        rows_grad, unscored_grad = score * y_grad[token], cast(y_grad[token]) @ down.T
         out["scores"][token, choice] = np.sum(y_grad[token] * rows, axis=1)
-        rows_grad = score * y_grad[token]
-        activated_grad = rows_grad @ down.T
+        if precision:  # The operands that are rounded are those of the backward pass.
+            through_down = np.sum(unscored_grad * value * linear, axis=1)
+            out["scores"][token, choice] = through_down + np.sum(y_grad[token] * down_bias, axis=1)
+        activated_grad = score * unscored_grad
         h_grad = activated_grad * linear * slope
         if gated:
             h_grad = np.hstack([h_grad, activated_grad * value * linear_slope])
-        np.add.at(out["x"], token, h_grad @ up.T)
+        np.add.at(out["x"], token, cast(h_grad) @ up.T)
         out["up_weight"][e] = x[token].T @ h_grad
         out["down_weight"][e] = (value * linear).T @ rows_grad
         if "up_bias" in weights:
@@ -86,7 +109,18 @@ def experts(x, ids, scores, weights, y_grad, activation):
     return out
 
 
-def layer(x, weights, y_grad, aux_grad, activation, top_k, renormalize, balance_weight, ids=None):
+def layer(
+    x,
+    weights,
+    y_grad,
+    aux_grad,
+    activation,
+    top_k,
+    renormalize,
+    balance_weight,
+    ids=None,
+    **precision,
+):
     """As `experts`, with "ids" and "aux", for the objective <y, y_grad> + aux_grad * aux."""
     logits = x @ weights["router"]
     tokens, num_experts = logits.shape
@@ -96,7 +130,7 @@ def layer(x, weights, y_grad, aux_grad, activation, top_k, renormalize, balance_
         ids = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
     top = np.take_along_axis(p, ids, 1)
     total = top.sum(1, keepdims=True) if renormalize else 1
-    out = experts(x, ids, top / total, weights, y_grad, activation)
+    out = experts(x, ids, top / total, weights, y_grad, activation, **precision)
 
     share = number_count(ids, num_experts) / max(ids.size, 1)
     aux_slope = balance_weight * num_experts * share / max(tokens, 1)

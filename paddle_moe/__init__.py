@@ -3,6 +3,7 @@
 from .build import requirements  # isort: skip  # noqa: F401
 from . import moved, ops, paddleformers, parallel  # noqa: F401
 from .experts import ExpertList, Experts, SharedExpertOptions
+from .experts.fp8 import keep_fp8_weights
 from .experts.lora import add_lora, merge_lora
 from .layer import MoE
 from .ops.router import Routing
@@ -27,6 +28,7 @@ __all__ = [
     "SharedExpertOptions",
     "add_lora",
     "export_pretrained",
+    "keep_fp8_weights",
     "merge_lora",
     "ops",
     "paddleformers",

@@ -51,6 +51,7 @@ class MoE(WithAuxLoss, PlannedLayer):
         experts: A function that builds the expert with a given id, in place of the fused ones.
         shared: An expert that every token gets.
         gemm: "portable" skips the Hopper kernels.
+        precision: As for `Experts`. The router and the shared expert keep their type.
 
     Attributes:
         router: The `Router`, or your own.
@@ -72,6 +73,7 @@ class MoE(WithAuxLoss, PlannedLayer):
         experts: Callable[[int], nn.Layer] | None = None,
         shared: SharedExpertOptions | None = None,
         gemm: str = "auto",
+        precision: str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(shared, SharedExpertOptions | None):
@@ -85,7 +87,18 @@ class MoE(WithAuxLoss, PlannedLayer):
             )
         if experts is None:
             self.experts = Experts(
-                d_model, d_hidden, num_experts, activation, bias, ep_group=ep_group, gemm=gemm
+                d_model,
+                d_hidden,
+                num_experts,
+                activation,
+                bias,
+                ep_group=ep_group,
+                gemm=gemm,
+                precision=precision,
+            )
+        elif precision is not None:
+            raise ValueError(
+                f"precision={precision!r} needs the fused experts, but experts is given"
             )
         else:
             self.experts = ExpertList(experts, num_experts, ep_group=ep_group)
@@ -144,7 +157,8 @@ class MoE(WithAuxLoss, PlannedLayer):
         addressed, dispatcher, weights, compute = _steps_of(experts)
         ids, scores, aux_loss = self._route_share(x, return_aux, mask)
         tokens = split.share_of_input(x)
-        started = dispatcher.start(Batch(tokens, addressed(ids), scores), weights)
+        in_fp8 = isinstance(experts, ExpertBank) and experts.takes_fp8
+        started = dispatcher.start(Batch(tokens, addressed(ids), scores, in_fp8=in_fp8), weights)
         shared = None if self.shared is None else self.shared(tokens, split.own_mask(mask))
         arrived = dispatcher.finish(started)
         y = dispatcher.combine(compute(arrived), arrived)

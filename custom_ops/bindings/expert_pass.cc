@@ -61,7 +61,7 @@ ExpertPass ExpertPass::Only(const int32_t* offsets) const {
 
 Combine ExpertPass::SumOverSlots(const void* rows, bool is_scored, void* output) const {
   return {.dtype = dtype_,
-          .num_tokens = batch_.num_slots / batch_.top_k,
+          .num_tokens = num_tokens(),
           .top_k = batch_.top_k,
           .width = weights_.d_model,
           .rows = rows,
@@ -91,18 +91,21 @@ void ExpertPass::RunExperts(const ForwardRows& rows) const {
   ProjectUp(kept_.pre_activation, rows.activated);
   const Rows activated{rows.activated, weights_.d_hidden};
   LoraPass lora = Lora(weights_.down);
-  device_.Launch(Project{.dtype = dtype_,
-                         .groups = groups_,
-                         .input = activated,
-                         .weights = {weights_.down.weight, weights_.d_model},
-                         .low_rank = lora.ForwardTerm(activated, weights_.d_model),
-                         .bias = weights_.down.bias,
-                         .output = rows.outputs});
+  const Project task{.dtype = dtype_,
+                     .groups = groups_,
+                     .input = activated,
+                     .weights = {weights_.down.weight, weights_.d_model},
+                     .low_rank = lora.ForwardTerm(activated, weights_.d_model),
+                     .bias = weights_.down.bias,
+                     .output = rows.outputs};
+  if (!weights_.fp8) return device_.Launch(task);
+  device_.Launch(
+      InFp8<Project>{task, Fp8Rows(rows.activated, weights_.d_hidden), fp8_weights().down.forward});
 }
 
 void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
   LoraPass lora = Lora(weights_.up);
-  device_.Launch(ProjectAndActivate{
+  const ProjectAndActivate task{
       .dtype = dtype_,
       .groups = groups_,
       .input = ByToken(batch_.x),
@@ -111,7 +114,11 @@ void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
       .bias = weights_.up.bias,
       .activation = weights_.activation,
       .pre_activation = pre_activation,
-      .activated = activated});
+      .activated = activated};
+  if (!weights_.fp8) return device_.Launch(task);
+  const auto x = InFp8Form(batch_.x);
+  device_.Launch(InFp8<ProjectAndActivate>{task, x.form, fp8_weights().up.forward,
+                                           Fp8Rows(activated, weights_.d_hidden)});
 }
 
 BackwardRows ExpertPass::NewBackwardRows() const {
@@ -124,11 +131,13 @@ BackwardRows ExpertPass::NewBackwardRows() const {
   const auto [room, scored_activated, score_grad_parts] =
       device_.EmptyPair(RowsBytes(weights_.d_hidden),
                         phi::SizeOf(Widened(weights_.dtype)) * batch_.num_rows * NumScoreParts());
-  return {recomputed, pre_activation_grads, room, scored_activated, score_grad_parts};
+  const int64_t fp8_bytes = Fp8RowsBytes(batch_.num_rows, weights_.d_up());
+  const Tensor fp8 = weights_.fp8 ? device_.Empty({fp8_bytes}, DataType::UINT8) : Tensor();
+  return {recomputed, pre_activation_grads, room, scored_activated, score_grad_parts, fp8};
 }
 
 void ExpertPass::BackpropDown(const void* y_grad, const BackwardRows& rows, LoraPass& lora) const {
-  device_.Launch(BackpropActivation{
+  const BackpropActivation task{
       .dtype = dtype_,
       .groups = groups_,
       .output_grads = ByToken(y_grad),
@@ -139,35 +148,46 @@ void ExpertPass::BackpropDown(const void* y_grad, const BackwardRows& rows, Lora
       .row_scores = row_scores(),
       .pre_activation_grads = Data(rows.pre_activation_grads),
       .scored_activated = rows.scored_activated,
-      .score_grad_parts = rows.score_grad_parts});
+      .score_grad_parts = rows.score_grad_parts};
+  if (!weights_.fp8) return device_.Launch(task);
+  const auto y_grads = InFp8Form(y_grad);
+  device_.Launch(
+      InFp8<BackpropActivation>{task, y_grads.form, fp8_weights().down.backward,
+                                Fp8Rows(Data(rows.fp8_pre_activation_grads), weights_.d_up())});
 }
 
 void ExpertPass::BackpropUp(const BackwardRows& rows, LoraPass& lora, void* x_grad_rows) const {
   const Rows pre_activation_grads{Data(rows.pre_activation_grads), weights_.d_up()};
-  device_.Launch(Project{.dtype = dtype_,
-                         .groups = groups_,
-                         .input = pre_activation_grads,
-                         .weights = {weights_.up.weight, weights_.d_model, /*transposed=*/true},
-                         .low_rank = lora.BackwardTerm(pre_activation_grads, weights_.d_model),
-                         .output = x_grad_rows});
+  const Project task{.dtype = dtype_,
+                     .groups = groups_,
+                     .input = pre_activation_grads,
+                     .weights = {weights_.up.weight, weights_.d_model, /*transposed=*/true},
+                     .low_rank = lora.BackwardTerm(pre_activation_grads, weights_.d_model),
+                     .output = x_grad_rows};
+  if (!weights_.fp8) return device_.Launch(task);
+  device_.Launch(InFp8<Project>{task, Fp8Rows(Data(rows.fp8_pre_activation_grads), weights_.d_up()),
+                                fp8_weights().up.backward});
 }
 
 void ExpertPass::ScoreGradients(const void* y_grad, const BackwardRows& rows,
                                 void* score_grads) const {
+  const auto y_grads = weights_.down.bias ? InLayerType(y_grad) : Tokens<const void*>{y_grad};
   device_.Launch(ScoreGradient{.dtype = dtype_,
                                .slots = slots(),
                                .top_k = batch_.top_k,
                                .slot_rows = slot_rows(),
                                .parts = rows.score_grad_parts,
                                .num_parts = NumScoreParts(),
-                               .output_grads = {y_grad, weights_.d_model},
+                               .output_grads = {y_grads.form, weights_.d_model},
                                .bias = weights_.down.bias,
                                .score_grads = score_grads});
 }
 
 void ExpertPass::DownGradients(const void* y_grad, const BackwardRows& rows, LoraPass& lora,
                                const ProductGrads& grads) const {
-  const Rows y_grads = ByToken(y_grad), scored_activated{rows.scored_activated, weights_.d_hidden};
+  const auto tokens = InLayerType(y_grad);
+  const Rows y_grads = ByToken(tokens.form),
+             scored_activated{rows.scored_activated, weights_.d_hidden};
   if (grads.bias) device_.Launch(BiasGradient{dtype_, groups_, y_grads, row_scores(), grads.bias});
   if (grads.weight) {
     device_.Launch(WeightGradient{.dtype = dtype_,
@@ -185,9 +205,10 @@ void ExpertPass::UpGradients(const BackwardRows& rows, LoraPass& lora,
                              const ProductGrads& grads) const {
   const Rows pre_activation_grads{Data(rows.pre_activation_grads), weights_.d_up()};
   if (grads.weight) {
+    const auto x = InLayerType(batch_.x);
     device_.Launch(WeightGradient{.dtype = dtype_,
                                   .groups = groups_,
-                                  .tokens = ByToken(batch_.x),
+                                  .tokens = ByToken(x.form),
                                   .rows = pre_activation_grads,
                                   .output = grads.weight,
                                   .adds = grads.adds_to_weight,
@@ -196,6 +217,19 @@ void ExpertPass::UpGradients(const BackwardRows& rows, LoraPass& lora,
     device_.Launch(BiasGradient{dtype_, groups_, pre_activation_grads, nullptr, grads.bias});
   }
   lora.Gradients(ByToken(batch_.x), pre_activation_grads, grads, kept_.narrowed_x);
+}
+
+ExpertPass::Tokens<Fp8Matrix> ExpertPass::InFp8Form(const void* tokens) const {
+  if (batch_.is_fp8) return {Fp8TokensAt(tokens, num_tokens(), weights_.d_model)};
+  const Tensor cast = CastTokens(device_, weights_.dtype, tokens, num_tokens(), weights_.d_model);
+  return {Fp8TokensAt(Data(cast), num_tokens(), weights_.d_model), cast};
+}
+
+ExpertPass::Tokens<const void*> ExpertPass::InLayerType(const void* tokens) const {
+  if (!batch_.is_fp8) return {tokens};
+  const Tensor expanded = device_.Empty({num_tokens(), weights_.d_model}, weights_.dtype);
+  device_.Launch(ExpandRows{dtype_, InFp8Form(tokens).form, Data(expanded)});
+  return {Data(expanded), expanded};
 }
 
 }  // namespace paddle_moe

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "bindings/fp8.h"
 #include "bindings/lora_pass.h"
 #include "bindings/weights.h"
 
@@ -14,7 +15,8 @@ struct Batch {
   Integers ids;   // [T, K]
   void* scores;   // [T, K]
   int32_t top_k, num_slots;
-  int32_t num_rows;  // No more slots than this are in use.
+  int32_t num_rows;     // No more slots than this are in use.
+  bool is_fp8 = false;  // x and y's gradient come as `CastTokens` leaves them.
 };
 
 // What the forward pass keeps for the backward one.
@@ -40,7 +42,7 @@ using ThroughScores = std::function<Tensor()>;
 // What passes from one product of the forward pass to the next, and from that to the combine.
 struct ForwardRows {
   Tensor room;
-  void* activated;  // [rows, N]
+  void* activated;  // [rows, N]. In FP8, the scales too fit into this room.
   void* outputs;    // [rows, D]
 };
 
@@ -51,6 +53,7 @@ struct BackwardRows {
   Tensor room;                  // Of the next two.
   void* scored_activated;       // [rows, N]
   void* score_grad_parts;
+  Tensor fp8_pre_activation_grads;
 };
 
 class ExpertPass {
@@ -101,6 +104,21 @@ class ExpertPass {
  private:
   void ProjectUp(void* pre_activation, void* activated) const;
 
+  // Tokens or their gradients in the form that a kernel needs, and the room if that took a cast.
+  template <typename Form>
+  struct Tokens {
+    Form form;
+    Tensor room;
+  };
+  Tokens<Fp8Matrix> InFp8Form(const void* tokens) const;
+  Tokens<const void*> InLayerType(const void* tokens) const;
+
+  Fp8Weights fp8_weights() const { return {weights_, weights_.fp8}; }
+  Fp8Matrix Fp8Rows(void* memory, int32_t width) const {
+    return Fp8RowsAt(memory, batch_.num_rows, width);
+  }
+
+  int32_t num_tokens() const { return batch_.num_slots / batch_.top_k; }
   void* row_scores() const { return kept_.layout; }
   int32_t* row_tokens() const;
   int32_t* slot_rows() const { return row_tokens() + batch_.num_rows; }

@@ -2,6 +2,7 @@
 // Paddle spends tens of microseconds on each operator that it starts, and a kernel of its own on
 // adding up x's two gradients. Given the outputs of `start_pipeline`, it finishes that exchange.
 #include "bindings/experts.h"
+#include "bindings/fp8.h"
 #include "bindings/main_grad.h"
 #include "bindings/record.h"
 #include "bindings/router.h"
@@ -31,7 +32,7 @@ struct Layer {
       : device(ExpertDevice(call)),
         router(call.Has(kRouter.weight) ? std::make_optional<OwnRouter>(call) : std::nullopt),
         spread(call.Has("Rows") ? std::make_unique<SpreadPass>(device, call) : nullptr),
-        weights(ReadExpertWeights(device, call)),
+        weights(WithFp8(device, call, ReadExpertWeights(device, call))),
         batch(router   ? router->Tokens()
               : spread ? spread->Arrivals()
                        : ReadBatch(device, call)),

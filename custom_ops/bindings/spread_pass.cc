@@ -27,7 +27,8 @@ Batch SpreadPass::Arrivals() const {
           .scores = started_ ? Data(started_->scores) : nullptr,
           .top_k = top_k_,
           .num_slots = static_cast<int32_t>(ids.numel()),
-          .num_rows = static_cast<int32_t>(itinerary_.facts.num_slots)};
+          .num_rows = static_cast<int32_t>(itinerary_.facts.num_slots),
+          .is_fp8 = AreRowsFp8()};
 }
 
 Tensor SpreadPass::Forward(const ExpertPass& experts, const Shape& shape) {
@@ -35,7 +36,7 @@ Tensor SpreadPass::Forward(const ExpertPass& experts, const Shape& shape) {
   device_.Launch(AwaitEvent{started_->choices_arrived});
   experts.Sort();
   const ForwardRows rows = experts.NewForwardRows();
-  const Homecoming home(device_, stream_, itinerary_, tokens,
+  const Homecoming home(device_, stream_, itinerary_, tokens, experts.weights().dtype,
                         experts.SumOverSlots(rows.outputs, /*is_scored=*/true, nullptr));
   Tensor stamps;
   Event all_home;
@@ -64,7 +65,7 @@ void SpreadPass::Backward(const ExpertPass& experts, const void* y_grad, const E
   std::optional<Homecoming> home;
   if (itinerary_.facts.wants_x_gradient) {
     x_grad_rows = experts.NewRows(weights.d_model);
-    home.emplace(device_, stream_, itinerary_, y_grads,
+    home.emplace(device_, stream_, itinerary_, y_grads, weights.dtype,
                  experts.SumOverSlots(Data(x_grad_rows), /*is_scored=*/false, nullptr));
   }
   ForEachPhase(experts, y_grads, [&](int phase, const ExpertPass* part) {
@@ -96,7 +97,7 @@ void SpreadPass::Backward(const ExpertPass& experts, const void* y_grad, const E
   const int32_t num_tokens = layout_.num_slots() / top_k_;
   if (grads.x) {
     home->Finish(layout_, grads.x);
-    CheckStamps(stamps, grads.x, num_tokens * RowBytes(y_grads.at_home));
+    CheckStamps(stamps, grads.x, num_tokens * RowBytes(x_grad_rows));
   }
   if (grads.scores) {
     device_.Launch(Combine{.dtype = device_.LayerType(wide),
@@ -152,7 +153,11 @@ void SpreadPass::SendGradients(const void* y_grad, Departure& departure) const {
     stream_.Follow();
     handshake->Start();
   }
-  ScatterRows scatter = layout_.Scatter(y_grad, RowBytes(rows), top_k_);
+  const Tensor cast = AreRowsFp8()
+                          ? CastTokens(device_, call_.dtype("X"), y_grad,
+                                       layout_.num_slots() / top_k_, call_.shape("X").back())
+                          : Tensor();
+  ScatterRows scatter = layout_.Scatter(AreRowsFp8() ? Data(cast) : y_grad, RowBytes(rows), top_k_);
   scatter.others = Data(departure.at_home);
   device_.Launch(scatter);
   if (handshake) handshake->Finish();

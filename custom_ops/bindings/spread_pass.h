@@ -22,6 +22,7 @@ class SpreadPass {
   using Phase = std::function<void(int phase, const ExpertPass* part)>;
 
   void ForEachPhase(const ExpertPass& experts, const Departure& departure, const Phase& run) const;
+  bool AreRowsFp8() const { return call_.dtype("Rows") == DataType::UINT8; }
   bool IsLast(int phase) const { return phase + 1 == itinerary_.facts.num_phases; }
   void SendGradients(const void* y_grad, Departure& departure) const;
   Tensor QueueStamps(Loan& loan, bool is_backward) const;

@@ -1,5 +1,6 @@
 // Dygraph's dispatch for fused experts. It sends the tokens off on the exchange's stream, and
 // returns before they arrive. The `layer` operator does the rest, and the whole backward pass.
+#include "bindings/fp8.h"
 #include "bindings/started_pipeline.h"
 
 namespace paddle_moe {
@@ -23,6 +24,11 @@ class Dispatch {
         x_(device_.Input("x", call.tensor("X"))),
         scores_(device_.Input("scores", call.tensor("Scores"))),
         ids_(device_.Input("ids", call.tensor("Ids"))),
+        tokens_(call.attribute<bool>("in_fp8")
+                    ? CastTokens(device_, x_.dtype(), Data(x_),
+                                 x_.numel() / std::max<int64_t>(1, x_.shape().back()),
+                                 x_.shape().back())
+                    : x_),
         num_ranks_(stream_.transport().size()),
         num_experts_(call.shape("Table").back()),
         num_slots_(ids_.numel()),
@@ -104,6 +110,7 @@ class Dispatch {
     header.placement = call_.attribute<int64_t>("digest");
     header.width = x_.shape().back(), header.d_hidden = call_.attribute<int>("d_hidden");
     header.dtype = x_.dtype(), header.top_k = top_k_, header.num_experts = num_experts_;
+    header.in_fp8 = call_.attribute<bool>("in_fp8");
     header.is_pipelined = true, header.is_phased = call_.attribute<bool>("is_phased");
     header.wants_gradient = call_.attribute<bool>("wants_gradient");
     header.wants_x_gradient = call_.attribute<bool>("wants_x_gradient");
@@ -147,8 +154,8 @@ class Dispatch {
     ScatterRows of_scores = layout_.Scatter(Data(scores_), RowBytes(scores_), top_k_);
     of_scores.own_rows = nullptr, of_scores.others = Data(scores);
     device_.Launch(of_scores);
-    ScatterRows of_x = layout_.Scatter(Data(x_), RowBytes(x_), top_k_);
-    of_x.others = Data(started_->tokens.at_home = Lent(max_rows, x_));
+    ScatterRows of_x = layout_.Scatter(Data(tokens_), RowBytes(tokens_), top_k_);
+    of_x.others = Data(started_->tokens.at_home = Lent(max_rows, tokens_));
     device_.Launch(of_x);
     return scores;
   }
@@ -177,14 +184,14 @@ class Dispatch {
     Departure& tokens = started_->tokens;
     const int64_t count = itinerary.received.total();
     const Tensor row_ids = LentIds(count);
-    const Tensor rows = tokens.at_experts = Lent(count, x_);
+    const Tensor rows = tokens.at_experts = Lent(count, tokens_);
     started_->scores = Lent(count, scores_);
     QueueRows(stream_.transport(), itinerary.sent, ids, itinerary.received, row_ids);
     QueueRows(stream_.transport(), itinerary.sent, scores, itinerary.received, started_->scores);
     started_->choices_arrived = stream_.Transfer();
     tokens.Start(stream_, itinerary);
 
-    ScatterRows own = layout_.Scatter(Data(x_), RowBytes(x_), top_k_);
+    ScatterRows own = layout_.Scatter(Data(tokens_), RowBytes(tokens_), top_k_);
     own.own = tokens.OwnRowsAtExperts(itinerary);
     device_.Launch(own);
     return {rows,
@@ -199,6 +206,7 @@ class Dispatch {
   const Device device_;
   const ExchangeStream stream_;
   const Tensor x_, scores_, ids_;
+  const Tensor tokens_;  // x, as it travels.
   const int32_t num_ranks_, num_experts_, num_slots_, top_k_;
   const OutwardLayout layout_;
   const Tensor by_slot_;
@@ -221,7 +229,7 @@ const Operator kStart{
     {"X", "Scores", "Ids", "Table"},
     Joined({"layer: int", "call: int", "digest: int64_t", "d_hidden: int", "max_tokens: int",
             "is_phased: bool", "first_experts: std::vector<int>", "spare_multiprocessors: int",
-            "wants_gradient: bool", "wants_x_gradient: bool"},
+            "wants_gradient: bool", "wants_x_gradient: bool", "in_fp8: bool"},
            kGroupAttributes),
     {"Rows", "RowIds", "Layout", "Itinerary", "Transfers", "WantsGradient"},
     Start};

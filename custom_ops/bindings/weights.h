@@ -45,6 +45,7 @@ struct ExpertWeights {
   DataType dtype;
   Activation activation;
   int32_t num_experts, d_hidden, d_model;
+  void* fp8 = nullptr;  // If the products are in FP8, the memory of `Fp8Weights`.
 
   int32_t d_up() const { return activation.Parts() * d_hidden; }
 };

@@ -25,6 +25,7 @@ void RequireAgreement(const Header& first, const Header& other, int rank) {
   require_same("d_hidden", &Header::d_hidden);
   require_same("top_k", &Header::top_k);
   require_same("the type", &Header::dtype);
+  require_same("precision == 'fp8'", &Header::in_fp8);
   require_same("the digest of the experts' placement", &Header::placement);
 }
 

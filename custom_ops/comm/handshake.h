@@ -25,6 +25,7 @@ struct Header {
   int32_t top_k = kNone;
   int32_t num_experts = kNone;
   int32_t d_hidden = kNone;
+  int32_t in_fp8 = false;
   uint32_t placement = 0;  // A digest of the table.
 
   // These are the sender's own.

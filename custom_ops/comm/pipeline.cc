@@ -36,12 +36,15 @@ void QueueRows(Transport& transport, const Cells& leaving, const Tensor& from,
 }
 
 Homecoming::Homecoming(const Device& device, const ExchangeStream& stream,
-                       const Itinerary& itinerary, Departure& departure, const Combine& sums)
+                       const Itinerary& itinerary, Departure& departure, DataType dtype,
+                       const Combine& sums)
     : device_(device),
       transport_(stream.transport()),
       itinerary_(itinerary),
       sums_(sums),
-      at_home_(departure.at_home),
+      at_home_(departure.at_home.dtype() == dtype
+                   ? departure.at_home
+                   : departure.loan.Add(device.Empty({itinerary.sent.total(), sums.width}, dtype))),
       leaving_(departure.loan.Add(
           device.Empty({itinerary.received.HomewardOwn().first, sums.width}, at_home_.dtype()))),
       tokens_(device.Empty({itinerary.received.total()}, DataType::INT32)) {

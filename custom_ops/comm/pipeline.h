@@ -27,7 +27,7 @@ struct OutwardLayout {
 // Rows on their way to the experts.
 struct Departure {
   Loan loan;
-  Tensor at_home;     // What leaves. What comes home takes its place.
+  Tensor at_home;     // What leaves. What comes home takes its place, if it has the same type.
   Tensor at_experts;  // What arrives.
   std::vector<Event> phases_arrived;
 
@@ -45,7 +45,7 @@ class Homecoming {
  public:
   // `sums` would add up the experts' rows for all the tokens here, in the outward order.
   Homecoming(const Device& device, const ExchangeStream& stream, const Itinerary& itinerary,
-             Departure& departure, const Combine& sums);
+             Departure& departure, DataType dtype, const Combine& sums);
 
   // Adds up the peers' tokens that this phase has completed, and queues them.
   void Queue(int phase) const;

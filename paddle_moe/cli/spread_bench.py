@@ -56,7 +56,7 @@ def _parts_of_a_step(moe: MoE, x: Tensor) -> tuple[Call, Call]:
 
 
 def _as_leaves(batch: Batch) -> Batch:
-    x, ids, scores, arrival, _ = batch
+    x, ids, scores, arrival, *_ = batch
     return Batch(recorded(x.detach()), ids, recorded(scores.detach()), arrival)
 
 

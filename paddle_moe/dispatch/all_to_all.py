@@ -63,7 +63,7 @@ class AllToAllDispatcher(Dispatcher):
     @same_in_every_mode
     def finish(self, started: Batch) -> Batch:
         """Wait for the peers' counts, and send the tokens."""
-        x, ids, scores, _, (layout, destinations, headers) = started
+        x, ids, scores, _, (layout, destinations, headers), _ = started
         records = paddle.in_dynamic_mode() and paddle.is_grad_enabled()
         outputs = _FINISH(
             self._group_id,

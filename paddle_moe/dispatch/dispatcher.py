@@ -18,6 +18,7 @@ class Batch(NamedTuple):
         scores: `[..., k]`.
         arrival: What `run_experts` takes under that name.
         way: What the dispatcher keeps between its steps.
+        in_fp8: Whether the tokens and their gradients may travel in FP8.
     """
 
     x: Tensor
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
     scores: Tensor
     arrival: Tensor | InTransit | None = None
     way: tuple[Tensor, ...] = ()
+    in_fp8: bool = False
 
 
 class Dispatcher:

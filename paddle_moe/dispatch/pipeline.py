@@ -106,6 +106,7 @@ class PipelinedDispatcher(Dispatcher):
             spare_multiprocessors=SPARE_MULTIPROCESSORS,
             wants_gradient=records and not all(t.stop_gradient for t in (x, scores, *given)),
             wants_x_gradient=records and not x.stop_gradient,
+            in_fp8=batch.in_fp8,
         )
         if outputs["WantsGradient"].size == 0:
             return None

@@ -41,6 +41,8 @@ class ExpertBank(WithRankLocalState, PlannedLayer, DispatchingLayer):
         local_experts: The ids of those that this rank holds.
     """
 
+    takes_fp8 = False  # Whether `compute` would round the tokens to FP8 anyway.
+
     def __init__(self, placement: Placement, d_hidden: int | None) -> None:
         super().__init__(differs_between_ranks=placement.is_spread)
         self.placement, self._dispatcher = placement, dispatcher_for(placement, d_hidden)
@@ -62,7 +64,8 @@ class ExpertBank(WithRankLocalState, PlannedLayer, DispatchingLayer):
             `[..., d_model]`.
         """
         dispatcher = self.dispatcher()
-        started = dispatcher.start(Batch(x, self.addressed(ids), scores), self.weights())
+        batch = Batch(x, self.addressed(ids), scores, in_fp8=self.takes_fp8)
+        started = dispatcher.start(batch, self.weights())
         arrived = dispatcher.finish(started)
         return dispatcher.combine(self.compute(arrived), arrived)
 

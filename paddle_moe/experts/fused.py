@@ -12,6 +12,7 @@ from .._paddle.layers import parameter, sublayer
 from ..checks import require_choice, require_count, require_flag, require_tensors
 from ..dispatch.dispatcher import Batch
 from ..ops.experts import ExpertArguments, gemm_path, run_experts
+from ..ops.fp8 import copies_for
 from ..ops.library import GEMM_CHOICES, native
 from ..ops.weights import Weights
 from .adapter import LoraAdapter
@@ -35,6 +36,8 @@ class Experts(StackedExperts):
         bias: Whether both products have a bias.
         ep_group: The ranks that the experts are spread over; None keeps them all here.
         gemm: "portable" skips the Hopper kernels.
+        precision: "fp8" multiplies in FP8, and keeps the parameters' type. Both widths must be
+            multiples of 128. On a GPU it needs Hopper and bfloat16.
 
     Attributes:
         up_weight: `[local experts, d_model, d_hidden]`; for a gated activation twice as wide,
@@ -56,6 +59,7 @@ class Experts(StackedExperts):
         *,
         ep_group: Group | None = None,
         gemm: str = "auto",
+        precision: str | None = None,
     ) -> None:
         d_model = require_count("d_model", d_model, native.max_width)
         d_hidden = require_count("d_hidden", d_hidden, native.max_width)
@@ -65,6 +69,12 @@ class Experts(StackedExperts):
         self.activation = require_choice("activation", activation, _GATED + _PLAIN)
         self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
         require_flag("bias", bias)
+        self._fp8_copies = copies_for(precision, d_model, d_hidden)
+        self.takes_fp8 = precision is not None
+        if self.takes_fp8 and gemm == "portable":
+            raise ValueError(
+                "precision='fp8' needs the Hopper kernels, which gemm='portable' skips"
+            )
 
         d_up = 2 * d_hidden if activation in _GATED else d_hidden
         if (count := len(self.local_experts)) * (widest := max(d_model, d_up)) >= 2**31:
@@ -95,7 +105,9 @@ class Experts(StackedExperts):
             )
         if not paddle.in_dynamic_mode():
             self._is_in_a_program = True
-        return ExpertArguments(up, down, self.activation, self.training, self._gemm)
+        return ExpertArguments(
+            up, down, self.activation, self.training, self._gemm, self._fp8_copies
+        )
 
     def weights(self) -> tuple[Tensor | None, ...]:
         """Return the parameters."""
@@ -127,6 +139,7 @@ class Experts(StackedExperts):
         return (
             f"d_model={self.d_model}, d_hidden={self.d_hidden}, num_experts={self.num_experts}, "
             f"activation={self.activation}, bias={self.up_bias is not None}"
+            + (", precision=fp8" if self.takes_fp8 else "")
         )
 
     def _new_weight(self, fan_in: int, fan_out: int) -> Tensor:

@@ -87,6 +87,8 @@ def _banks_of(model: nn.Layer) -> dict[str, ExpertBank]:
 def _require_adaptable(name: str, bank: ExpertBank, rank: int) -> None:
     if not isinstance(bank, Experts) or type(bank).compute is not Experts.compute:
         raise TypeError(f"only fused experts take adapters, but {name} is {type(bank).__name__}")
+    if bank.takes_fp8:
+        raise ValueError(f"{name} has precision='fp8', which takes no adapters")
     if bank.up_lora is not None:
         raise ValueError(f"{name} has adapters already: call merge_lora first")
     if not (has_values(bank.up_weight) and has_values(bank.down_weight)):

@@ -12,6 +12,7 @@ from paddle import Tensor
 from .._paddle.modes import same_in_every_mode
 from .._paddle.tensors import sizes_of
 from ..checks import require_tensors
+from .fp8 import Fp8Copies
 from .library import native
 from .main_grad import main_grad_keys
 from .operator import Operator
@@ -31,6 +32,7 @@ class ExpertArguments(NamedTuple):
     activation: str
     training: bool
     gemm: str
+    fp8: Fp8Copies | None = None
 
 
 class InTransit:
@@ -64,6 +66,11 @@ def run_experts(
         constants = {"Ids": ids.detach()} | ({} if arrival is None else {"Counts": arrival})
         return _run_in_dygraph(operands, constants, experts, {"settings": []})
 
+    if experts.fp8 is not None:
+        raise NotImplementedError(
+            "precision='fp8' works only in dygraph, and not in to_static or a static program. To "
+            "export the model, load its state dict into one that is built without precision"
+        )
     operator = _PLAIN if experts.up.bias is None else _BIASED
     if experts.up.lora_a is not None:
         operator, operands = _LORA, _zero_biases(operands) | operands
@@ -126,6 +133,10 @@ def _run_in_dygraph(
     wanted: tuple[str, ...] = ()
     if paddle.is_grad_enabled():
         wanted = tuple([name for name, tensor in operands.items() if not tensor.stop_gradient])
+    if experts.fp8 is not None:
+        versions = experts.up.data.inplace_version, experts.down.data.inplace_version
+        copies = experts.fp8.of(operands, versions, experts.activation, experts.training)
+        operands["Fp8Weights"] = copies
     operands |= constants
     arguments["Operands"] = [*operands.values()]
     arguments["stored"] = _stored(

@@ -14,6 +14,7 @@ from ..dispatch.choice import dispatcher_for
 from ..dispatch.dispatcher import LOCAL, Batch, DispatchingLayer
 from ..dispatch.placement import Placement
 from ..ops.experts import run_experts
+from ..ops.fp8 import copies_for
 from ..ops.ranks import ranks_of
 from .expert_weights import arguments_of, held_ids, is_gpt_oss, is_stacked, require_fusable
 from .gate import Gate
@@ -33,10 +34,13 @@ class FusedBlock(DispatchingLayer):
         is_whole: Whether this rank holds them all.
     """
 
-    def __init__(self, stock: nn.Layer, routing: StockRouting) -> None:
+    def __init__(
+        self, stock: nn.Layer, routing: StockRouting, precision: str | None = None
+    ) -> None:
         super().__init__()
         self._d_hidden = require_fusable(stock.experts)
         self._gate_name, gate = routing.gate_name, Gate(stock, routing)
+        self._fp8_copies = copies_for(precision, gate.d_model, self._d_hidden)
         self.training = gate.training = stock.training
         for name, child in stock.named_children():
             if name in (routing.gate_name, *_KEPT):
@@ -59,9 +63,10 @@ class FusedBlock(DispatchingLayer):
                 "experts that are spread over ranks train only under PaddleFormers' Trainer, after "
                 "the line `paddle_moe.paddleformers.attach(trainer)`"
             )
-        dispatcher, experts = self._dispatcher, arguments_of(self.experts)
+        dispatcher, experts = self._dispatcher, arguments_of(self.experts, self._fp8_copies)
         ids, scores, _ = getattr(self, self._gate_name)(x)
-        started = dispatcher.start(Batch(x, ids, scores), (*experts.up, *experts.down))
+        batch = Batch(x, ids, scores, in_fp8=experts.fp8 is not None)
+        started = dispatcher.start(batch, (*experts.up, *experts.down))
         shared = self._shared_outputs(x)
         arrived = dispatcher.finish(started)
         rows = run_experts(arrived.x, arrived.ids, arrived.scores, experts, arrived.arrival)

@@ -1,14 +1,16 @@
-"""The routers' part in each of the Trainer's steps. This module imports PaddleFormers."""
+"""Our part in each of the Trainer's steps. This module imports PaddleFormers."""
 
 from __future__ import annotations
 
 import statistics
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import paddle
 from paddleformers.trainer import MoECorrectionBiasAdjustCallback, TrainerCallback
 
+from ..experts.fp8 import keep_fp8_weights
 from ..routing.aux_loss import set_aux_loss_scale
 from ..routing.monitor import RoutingMonitor
 from ..routing.router import update_selection_bias
@@ -16,10 +18,11 @@ from .gate import Gate
 
 
 class RoutingCallback(TrainerCallback):
-    """Scales the auxiliary loss, moves the selection bias and logs the routing."""
+    """Scales the auxiliary loss, keeps FP8 weights, moves the selection bias and logs routing."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._micro_batches = ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Start counting."""
@@ -32,8 +35,14 @@ class RoutingCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Follow the loss scale. The Trainer divides by the accumulation steps afterwards."""
+        self._micro_batches.close()  # An exception may have ended the last step.
+        self._micro_batches.enter_context(keep_fp8_weights(self._trainer.model))
         if self._trainer.do_grad_scaling:
             set_aux_loss_scale(self._trainer.model, self._trainer.scaler.scale(paddle.ones([1])))
+
+    def on_optimizer_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Drop the FP8 weights, which are about to be stale."""
+        self._micro_batches.close()
 
     def on_optimizer_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Move the selection bias."""
@@ -41,6 +50,7 @@ class RoutingCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Add to a log that is due. From `on_log`, it would come too late for the reporters."""
+        self._micro_batches.close()  # An epoch may end within a step.
         if not control.should_log:
             return
         layers = self._monitor.read(state.global_step).values()

@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 
 from .._paddle.layers import runs_only
 from ..ops.experts import ExpertArguments
+from ..ops.fp8 import Fp8Copies
 from ..ops.weights import Weights
 from .stock import class_path, require_settings
 
@@ -63,7 +64,7 @@ def require_fusable(experts: nn.Layer) -> int:
     return int(held[0].down_proj.weight.shape[0])
 
 
-def arguments_of(experts: nn.Layer) -> ExpertArguments:
+def arguments_of(experts: nn.Layer, fp8: Fp8Copies | None) -> ExpertArguments:
     """Return what the operators need. Gradients flow back from it to the stock parameters."""
     activation = "swiglu"
     if not is_stacked(experts):
@@ -76,7 +77,7 @@ def arguments_of(experts: nn.Layer) -> ExpertArguments:
         down, activation = Weights(experts.down_proj, experts.down_proj_bias), "clamped_swiglu"
     else:
         up, down = Weights(experts.gate_up_proj), Weights(experts.down_proj)
-    return ExpertArguments(up, down, activation, experts.training, "auto")
+    return ExpertArguments(up, down, activation, experts.training, "auto", fp8)
 
 
 def _matrices_of(expert: nn.Layer) -> list[Tensor]:

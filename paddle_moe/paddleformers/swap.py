@@ -16,7 +16,9 @@ from .stock import is_moe_block, routing_of
 Model = TypeVar("Model", bound=nn.Layer)
 
 
-def accelerate(model: Model, *, balance_loss: float | None = None) -> Model:
+def accelerate(
+    model: Model, *, balance_loss: float | None = None, precision: str | None = None
+) -> Model:
     """Run the MoE blocks of a PaddleFormers model on our kernels. In place; returns the model.
 
     The parameters stay the same objects, under the same keys. If it raises, nothing has changed.
@@ -25,6 +27,7 @@ def accelerate(model: Model, *, balance_loss: float | None = None) -> Model:
         model: A model, or any part of one that has MoE blocks within it.
         balance_loss: The weight of our balance loss, in place of the stock blocks' auxiliary
             losses. None keeps those.
+        precision: "fp8" multiplies the routed experts in FP8, as for `Experts`.
 
     Raises:
         TypeError: If a block's class is unknown.
@@ -43,7 +46,7 @@ def accelerate(model: Model, *, balance_loss: float | None = None) -> Model:
         raise ValueError(f"model, a {type(model).__name__}, has no MoE block among its sublayers")
 
     require_whole_layers(getattr(model, "config", None))
-    fused = {name: _fused(name, block, balance_loss) for name, block in stock.items()}
+    fused = {name: _fused(name, block, balance_loss, precision) for name, block in stock.items()}
     require_known_release()
     layers = dict(model.named_sublayers(include_self=True))
     for name, block in fused.items():
@@ -52,7 +55,9 @@ def accelerate(model: Model, *, balance_loss: float | None = None) -> Model:
     return model
 
 
-def _fused(name: str, stock: nn.Layer, balance_loss: float | None) -> FusedBlock:
+def _fused(
+    name: str, stock: nn.Layer, balance_loss: float | None, precision: str | None
+) -> FusedBlock:
     try:
         routing = routing_of(stock)
         require_whole_layers(getattr(stock, "config", stock))
@@ -63,6 +68,6 @@ def _fused(name: str, stock: nn.Layer, balance_loss: float | None) -> FusedBlock
                 routing.options, balance_loss=balance_loss, balance_over="batch", z_loss=0.0
             )
             routing = replace(routing, options=options, extra_loss=None, nominal_length=None)
-        return FusedBlock(stock, routing)
+        return FusedBlock(stock, routing, precision)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise type(error)(f"cannot accelerate {name}: {error}") from error

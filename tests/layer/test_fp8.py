@@ -1,0 +1,280 @@
+"""`precision="fp8"`, against a float64 reference that rounds in the same way."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+from numpy.testing import assert_array_equal
+from paddle.device.cuda.graphs import CUDAGraph
+from paddle.distributed.fleet.utils import recompute
+from support import Backend, Case, assert_close, to_float64, to_tensor
+from support.fp8 import FP8_TOLERANCES, fp8_backends, vary_scales
+
+import reference
+from paddle_moe import Experts, MoE, add_lora, keep_fp8_weights
+from paddle_moe._paddle import arrays
+from paddle_moe.ops import fp8
+
+SMALL = (128, 128, 4, 2)
+
+
+@pytest.fixture
+def backends(device):
+    return fp8_backends(device)
+
+
+@pytest.fixture
+def case(backends):
+    return fp8_case(backends[0], 60, SMALL)
+
+
+def fp8_case(backend, tokens, sizes, **kwargs):
+    case = Case(backend, tokens, sizes, precision="fp8", **kwargs)
+    vary_scales(case)
+    return case
+
+
+def check(case, results, **overrides):
+    expected = case.expected(precision="fp8", **overrides)
+    case.check(results, expected, FP8_TOLERANCES[case.backend.dtype])
+
+
+def as_arrays(results):
+    return {name: to_float64(result) for name, result in results.items()}
+
+
+def assert_same(actual, expected):
+    for name, values in as_arrays(actual).items():
+        assert_array_equal(values, expected[name], name)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("activation", ["swiglu", "gelu", "geglu_tanh", "relu2"])
+def test_output_and_gradients(backends, activation, bias):
+    for backend in backends:
+        case = fp8_case(backend, 200, (256, 384, 4, 2), activation=activation, bias=bias)
+        results = case.step()
+        check(case, results)
+        with pytest.raises(AssertionError):  # The tolerance tells FP8 from its absence.
+            assert_close(results["y"], case.expected()["y"], 2 * FP8_TOLERANCES["bfloat16"])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sizes"),
+    [
+        pytest.param(0, SMALL, id="no tokens"),
+        pytest.param((2, 3, 7), SMALL, id="batch dimensions"),
+        pytest.param(30, (128, 128, 70, 2), id="many empty experts"),
+        pytest.param(300, (640, 128, 4, 2), id="five steps"),
+        pytest.param(600, (128, 640, 8, 2), id="groups of about one tile"),
+        pytest.param(3500, (128, 128, 2, 2), id="long groups"),
+    ],
+)
+def test_shapes(backends, tokens, sizes):
+    case = fp8_case(backends[0], tokens, sizes, bias=True)
+    check(case, case.step())
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "silu"])
+def test_several_waves_of_tiles_repeat_bit_for_bit(gpu, activation):
+    case = fp8_case(Backend("gpu", "bfloat16"), 2100, (1152, 896, 12, 4), activation=activation)
+    results = case.step()
+    check(case, results)
+    first = as_arrays(results)
+    for _ in range(3):
+        assert_same(case.step(), first)
+
+
+def test_every_bfloat16_is_rounded_as_defined(device):
+    """Experts that are the identity show both casts, bit for bit."""
+    octaves = 2.0 ** np.arange(-12, 9)[:, None] * np.linspace(1, 2, 128, endpoint=False)
+    values = np.resize([octaves, -octaves], (43, 127))
+    blocks = [np.c_[values.clip(-top, top), np.full(43, top)] for top in (256, 448, 450, 510)]
+    x = np.concatenate([np.concatenate(blocks) * 2.0**power for power in (-80, 0, 70)])
+
+    paddle.set_default_dtype("bfloat16")
+    with paddle.LazyGuard():
+        experts = Experts(128, 256, 1, "relu", precision="fp8")
+    both_signs = np.hstack([np.eye(128), -np.eye(128)])[None]
+    arrays.write(experts.up_weight, both_signs)
+    arrays.write(experts.down_weight, both_signs.swapaxes(1, 2))
+    choices = np.zeros((len(x), 1), "int64"), np.ones((len(x), 1), "float32")
+    y = experts(to_tensor(x, "bfloat16"), *map(to_tensor, choices))
+    rounded = reference.fp8(x)
+    halves = reference.fp8(np.hstack([rounded, -rounded]).clip(0))
+    assert_array_equal(to_float64(y), halves[:, :128] - halves[:, 128:])
+
+
+def test_the_references_values_are_e4m3s():
+    normal = [(8 + fraction) * 2.0**power for power in range(-9, 6) for fraction in range(8)]
+    values = np.array([step * 2.0**-9 for step in range(8)] + normal[:-1] + [-448])[None]
+    assert_array_equal(reference.fp8(values * 2.0**-20), values * 2.0**-20)
+    between = np.append((values[0, :-2] + values[0, 1:-1]) / 2, [448, 448])[None]
+    assert_array_equal(reference.fp8(between)[0, :-2], values[0, np.arange(1, 127) // 2 * 2])
+
+
+def test_backward_without_the_pre_activation(case):
+    trained = as_arrays(case.step())
+    case.moe.eval()
+    assert_same(case.step(), trained)
+
+
+def test_balance_loss_with_the_router_apart(backends):
+    case = fp8_case(backends[0], 60, SMALL, options={"balance_loss": 8.0})
+    case.moe.router.register_forward_pre_hook(lambda *_: None)
+    check(case, case.step(), aux_grad=1.0)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["x", "y_grad", "up_weight", "down_weight"])
+def test_nan_and_infinity_are_passed_on_and_stay_with_their_tokens(case, name, poison):
+    ids = np.arange(60)[:, None] % 4
+    choices = to_tensor(ids), to_tensor(np.ones((60, 1), "float32"))
+    tensor = case.parameters[name] if "weight" in name else getattr(case, name)
+    values = to_float64(tensor)
+    values[1].flat[5] = poison
+    arrays.write(tensor, values)
+    y = case.moe.experts(case.x, *choices)
+    case.backward(y)
+
+    spoilt = ids[:, 0] == 1 if "weight" in name else np.arange(60) == 1
+    assert_array_equal(~np.isfinite(to_float64(case.x.grad)).all(1), spoilt)
+    assert_array_equal(~np.isfinite(to_float64(y)).all(1), spoilt & (name != "y_grad"))
+    assert not np.isfinite(to_float64(case.parameters["up_weight"].grad)[1]).all()
+
+
+def change_unseen(case, where):
+    """Write as a fused buffer or a collective does, which Paddle does not count."""
+    weight = case.parameters["down_weight"]
+    values, version = to_float64(weight), weight.inplace_version
+    values[where] += 1
+    other = paddle.Tensor(weight.get_tensor())
+    other.copy_(to_tensor(values, case.backend.dtype), True)
+    assert weight.inplace_version == version
+    assert to_float64(weight)[where] == pytest.approx(values[where], abs=0.02)
+
+
+def test_one_unseen_change_is_followed(case):
+    before = to_float64(case.step()["y"])
+    change_unseen(case, (2, 77, 31))
+    results = case.step()
+    check(case, results)
+    assert (to_float64(results["y"]) != before).any()
+
+
+@pytest.fixture
+def casts():
+    """Lists, for each call of the operator, whether it had to cast."""
+    made, result = [], fp8._CAST.result
+
+    def counting(arguments):
+        made.append("Earlier" not in arguments)
+        return result(arguments)
+
+    with mock.patch.object(fp8._CAST, "result", counting):
+        yield made
+
+
+def test_kept_weights_are_cast_once_and_give_the_same_bits(case, casts):
+    expected = as_arrays(case.step())
+    with keep_fp8_weights(case.moe):
+        assert_same(case.step(lambda x: recompute(case.moe, x, preserve_rng_state=False)), expected)
+        with keep_fp8_weights(case.moe.experts):
+            assert_same(case.step(), expected)
+        assert_same(case.step(), expected)
+    case.step()
+    assert casts == [True, True, False, False, False, True]
+
+
+def test_kept_weights_are_what_is_multiplied_until_the_block_ends(case):
+    with contextlib.suppress(KeyError), keep_fp8_weights(case.moe):
+        before = to_float64(case.moe(case.x))
+        change_unseen(case, (2, 77, 31))  # Not in the sample.
+        assert_array_equal(to_float64(case.moe(case.x)), before)
+        raise KeyError
+    assert (to_float64(case.moe(case.x)) != before).any()
+
+
+def test_kept_weights_follow_changes_all_the_same(case):
+    case.moe.eval()
+    with keep_fp8_weights(case.moe):
+        with paddle.no_grad():
+            case.moe(case.x)
+        check(case, case.step())  # Needs the other direction's copies too.
+        change_unseen(case, np.s_[3, :, :])
+        check(case, case.step())
+        state = {key: case.random(t.shape, 0.1) for key, t in case.moe.experts.state_dict().items()}
+        case.moe.experts.set_state_dict(state)
+        check(case, case.step())
+
+
+def test_kept_weights_follow_one_counted_change_and_an_optimizer():
+    case = fp8_case(Backend("cpu", "float64"), 60, SMALL)
+    optimizer = paddle.optimizer.AdamW(0.01, parameters=case.moe.parameters())
+    with keep_fp8_weights(case.moe):
+        case.step()
+        optimizer.step()
+        check(case, case.step())
+        with paddle.no_grad():
+            case.parameters["down_weight"][2, 77, 31] = 5
+        check(case, case.step())
+
+
+def test_a_copy_of_a_layer_keeps_nothing(casts):
+    moe, x = MoE(*SMALL, precision="fp8"), paddle.ones([2, 128])
+    with keep_fp8_weights(moe):
+        moe(x)
+        twin = copy.deepcopy(moe)
+    twin(x), twin(x)
+    assert casts == [True] * 3
+    assert moe.state_dict().keys() == MoE(*SMALL).state_dict().keys()
+
+
+def test_a_cuda_graph_follows_the_weights(gpu):
+    """A capture fails if anything waits for the device, so this also shows that nothing does."""
+    case = fp8_case(Backend("gpu", "bfloat16"), 300, SMALL, bias=True)
+    with keep_fp8_weights(case.moe):
+        case.step()
+        graph = CUDAGraph()
+        graph.capture_begin()
+        try:
+            results = case.step()
+        finally:
+            graph.capture_end()
+        change_unseen(case, np.s_[3, :, :])
+        graph.replay()
+        check(case, results)
+        graph.reset()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        (SMALL, {"precision": "int8"}, "precision.* must be one of 'fp8', got 'int8'"),
+        ((136, 128, 4, 2), {}, "needs d_model to be a multiple of 128, got 136"),
+        ((128, 64, 4, 2), {}, "needs d_hidden to be a multiple of 128, got 64"),
+        (SMALL, {"gemm": "portable"}, "gemm='portable'"),
+        (SMALL, {"experts": lambda _: paddle.nn.Identity()}, "needs the fused experts"),
+    ],
+)
+def test_bad_arguments(sizes, options, message):
+    with pytest.raises(ValueError, match=message):
+        MoE(*sizes, **{"precision": "fp8"} | options)
+
+
+def test_other_types_are_refused(device):
+    for dtype in ["float16", "float32"] if device == "gpu" else ["float16"]:
+        case = Case(Backend(device, dtype), 5, SMALL, precision="fp8")
+        with pytest.raises(ValueError, match=f"precision='fp8' needs x in bfloat16.*got {dtype}"):
+            case.moe(case.x)
+
+
+def test_lora_and_programs_are_refused():
+    moe = MoE(*SMALL, precision="fp8")
+    with pytest.raises(ValueError, match="has precision='fp8', which takes no adapters"):
+        add_lora(moe)
+    with pytest.raises(NotImplementedError, match="precision='fp8' works only in dygraph"):
+        paddle.jit.to_static(moe, full_graph=True)(paddle.ones([2, 128]))

@@ -1,0 +1,34 @@
+"""What the tests of FP8 products share."""
+
+import paddle
+import pytest
+
+from paddle_moe._paddle import arrays
+
+from . import Backend, to_float64
+
+# bfloat16's rounding of 2^-9 decides some of FP8's, of 2^-4. That adds their geometric mean,
+# 1.1e-2, and the input's gradient meets it twice. Without FP8's rounding, a reference is 6e-2 away.
+FP8_TOLERANCES = {"float64": 1e-12, "bfloat16": 2e-2}
+
+
+def fp8_backends(device):
+    """The one with the tightest tolerance comes first."""
+    if device == "cpu":
+        return [Backend("cpu", "float64"), Backend("cpu", "bfloat16")]
+    if paddle.device.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    return [Backend("gpu", "bfloat16")]
+
+
+def vary_scales(case):
+    """Give each block a size of its own, so that a product with another's scale is far off."""
+    blocks = {case.x: 1, case.y_grad: 1}
+    blocks |= {case.parameters[name]: 128 for name in ("up_weight", "down_weight")}
+    for tensor, rows in blocks.items():
+        values = to_float64(tensor).reshape(-1, rows, tensor.shape[-1] // 128, 128)
+        values *= 2.0 ** case.rng.integers(-2, 1, (len(values), 1, values.shape[2], 1))
+        if values.size:
+            arrays.write(tensor, values.reshape(tensor.shape))
+    for name in case.parameters.keys() & {"up_bias", "down_bias"}:  # They must not drown those.
+        arrays.write(case.parameters[name], to_float64(case.parameters[name]) / 32)
