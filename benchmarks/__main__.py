@@ -10,10 +10,20 @@ from pathlib import Path
 
 import paddle
 
-from . import crowding, exchange, layers, link, loop, options, placement, routing, variants
+from . import crowding, exchange, fp8, layers, link, loop, options, placement, routing, variants
 from .shapes import SHAPES, STANDING
 
-SECTIONS = ("layers", "crowding", "link", "loop", "variants", "options", "routing", "placement")
+SECTIONS = (
+    "layers",
+    "crowding",
+    "link",
+    "loop",
+    "variants",
+    "fp8",
+    "options",
+    "routing",
+    "placement",
+)
 PEERS = ("dense", "grouped", "sonic")
 
 
@@ -63,6 +73,8 @@ def main() -> None:
         )
     if "variants" in arguments.sections:
         variants.report(arguments.shapes, arguments.routing, "dense" in arguments.peers)
+    if "fp8" in arguments.sections:
+        fp8.report(arguments.shapes)
     if "options" in arguments.sections:
         options.report()
     if "exchange" in arguments.sections:

@@ -57,12 +57,19 @@ class Workload:
         gemm: str = "auto",
         router: RouterOptions | None = None,
         ep_group: Group | None = None,
+        precision: str | None = None,
     ) -> None:
         self.shape, self.dtype = shape, dtype
         paddle.set_default_dtype(dtype)
         with paddle.LazyGuard():
             self.moe = MoE(
-                *shape[1:5], shape.activation, not shape.gated, ep_group, router=router, gemm=gemm
+                *shape[1:5],
+                shape.activation,
+                not shape.gated,
+                ep_group,
+                router=router,
+                gemm=gemm,
+                precision=precision,
             )
         paddle.set_default_dtype("float32")
         self.parameters = {"router": self.moe.router.weight}
