@@ -38,8 +38,8 @@ class LoraAdapter(nn.Layer):
     def added_to(self, weights: Weights) -> Weights:
         """Return the product's operands with this adapter's."""
         dtype, wide = dtype_name(weights.data), _wide_dtype(weights.data)
-        scaled = self.b.astype(wide) * self.scale.astype(wide)
-        return Weights(weights.data, weights.bias, self.a.astype(dtype), scaled.astype(dtype))
+        scaled = _cast(self.b, wide) * _cast(self.scale, wide)
+        return Weights(weights.data, weights.bias, _cast(self.a, dtype), _cast(scaled, dtype))
 
     @paddle.no_grad()
     def merge_into(self, weight: Tensor) -> None:
@@ -49,6 +49,11 @@ class LoraAdapter(nn.Layer):
         for expert in range(weight.shape[0]):
             merged = weight[expert].astype(wide) + a[expert] @ scaled[expert]
             weight[expert] = merged.astype(weight.dtype)
+
+
+def _cast(tensor: Tensor, dtype: str) -> Tensor:
+    """`astype` copies a tensor that has the type already."""
+    return tensor if dtype_name(tensor) == dtype else tensor.astype(dtype)
 
 
 def _wide_dtype(weight: Tensor) -> str:

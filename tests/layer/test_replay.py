@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import sys
 
 import numpy as np
 import paddle
@@ -34,6 +35,7 @@ from paddle_moe import (
     record_routing,
     replay_routing,
 )
+from paddle_moe._paddle.modes import IS_PADDLE_3
 
 X, SCORE_GRADS, IDS = normal(0, [3, 7, WIDTH]), normal(1, [3, 7, TOP_K]), any_ids(0, [3, 7])
 
@@ -206,6 +208,9 @@ def test_a_whole_trace_is_refused():
         traced(x[0])
 
 
+@pytest.mark.skipif(
+    not IS_PADDLE_3 and sys.version_info >= (3, 12), reason="it then traces the full graph"
+)
 def test_default_to_static_follows():
     moe, x = new_layer("float32"), to_tensor(X, "float32")
     traced, choices = paddle.jit.to_static(moe.forward), {"router": [IDS, any_ids(1, [3, 7])]}
