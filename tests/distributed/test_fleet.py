@@ -92,3 +92,19 @@ def test_sixteen_bits(dtype, tolerance):
         spoilt = run(train_rank, dataclasses.replace(plan, expert_error=error))
         with pytest.raises(AssertionError, match="the update of"):
             assert_trains_alike(spoilt, expected, tolerance, update_tolerance=0.1)
+
+
+def refused(plan, message):
+    with pytest.raises(ValueError, match=message):
+        train_rank(plan)
+
+
+def test_an_overlap_that_would_average_over_sep_is_refused():
+    plan = Plan(dp=2, sep=2, switches="dp_comm_overlap", **PIPELINE)
+    run(refused, plan, "dp_comm_overlap with sep_degree")
+
+
+def test_cp_degree_is_refused_where_fleet_ignores_it():
+    if "cp_degree" not in fleet.DistributedStrategy().hybrid_configs:
+        pytest.skip("this Paddle has no cp_degree")
+    run(refused, Plan(sharding=2, cp=2), "cp_degree without ep_degree")

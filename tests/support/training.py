@@ -318,8 +318,9 @@ def _start_layout(plan):
         configs["order"] = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
         configs["ep_degree"] = plan.ep_degree
         configs["moe_sharding_degree"] = plan.sharding * plan.mp // plan.ep_degree
+        if plan.cp > 1:
+            configs["order"].insert(4, "cp")
     if plan.cp > 1:
-        configs["order"].insert(4, "cp")
         configs["cp_degree"] = plan.cp
     strategy.hybrid_configs = configs
     rows = batch_of(plan.alone(), 0, 0)[0].shape[0] // plan.micro_batches
