@@ -80,8 +80,7 @@ class Job:
         x = to_tensor(part(X), self.dtype, trainable=True)
         results = recomputed(how, call, x)
         y, *loss = results if returns_aux else [results]
-        grads = [to_tensor(part(Y_GRAD), self.dtype), to_tensor(1.0, self.dtype)]
-        paddle.autograd.backward([y, *loss], grads[: 1 + len(loss)])
+        sum(loss, (y * to_tensor(part(Y_GRAD), self.dtype)).sum()).backward()
         return y, x.grad, loss
 
     def compare(self, alone, moe, mask=None, returns_aux=True, how="", within=(None, None)):
@@ -210,7 +209,7 @@ def your_own_routers_loss_is_averaged_along_the_sequences(job):
     expected = layers[0](to_tensor(x, job.dtype), True)[1]
     loss = layers[1](to_tensor(Job(job.device, cut=3).own(x), job.dtype), True)[1]
     assert_close(loss, to_float64(expected), job.tolerance)
-    paddle.autograd.backward([loss, expected])
+    (loss + expected).backward()
     grad = layers[1].router.linear.weight.grad
     dist.all_reduce(grad, group=job.hybrid.get_sep_parallel_group())
     assert_close(grad, to_float64(layers[0].router.linear.weight.grad), job.tolerance)

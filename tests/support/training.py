@@ -320,8 +320,8 @@ def _start_layout(plan):
         configs["moe_sharding_degree"] = plan.sharding * plan.mp // plan.ep_degree
         if plan.cp > 1:
             configs["order"].insert(4, "cp")
-    if plan.cp > 1:
-        configs["cp_degree"] = plan.cp
+    if plan.cp > 1:  # Without `ep_degree`, fleet hangs if the order has this axis.
+        configs = {"order": ["dp", "pp", "sharding", "sep", "mp"], "cp_degree": plan.cp} | configs
     strategy.hybrid_configs = configs
     rows = batch_of(plan.alone(), 0, 0)[0].shape[0] // plan.micro_batches
     strategy.pipeline_configs = {"accumulate_steps": plan.micro_batches, "micro_batch_size": rows}
