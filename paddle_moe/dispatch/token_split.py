@@ -83,7 +83,10 @@ class ScatteredInput(ReplicatedInput):
         return given.reshape([-1, given.shape[-1]])
 
     def restore(self, share: Tensor, given: Tensor) -> Tensor:
-        return share.reshape([*given.shape[:-1], -1])
+        sizes = given.shape[:-1]
+        if 0 in sizes:  # To `reshape`, that would mean the share's own size.
+            return share.reshape([*(size or -1 for size in sizes), share.shape[-1]])
+        return share.reshape([*sizes, -1])
 
 
 def split_among(ranks: Ranks, *, sequence_parallel: bool = False) -> TokenSplit:

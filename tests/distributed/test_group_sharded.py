@@ -64,7 +64,7 @@ def test_losses_and_updates_match_one_process(name):
 def test_on_nccl_ranks(tmp_path):
     layout, variants = LAYOUTS["no fleet"]
     layout = dataclasses.replace(layout, device="gpu")
-    assert_all_train_alike(layout, [more | {"recompute": ""} for more in variants[:3]])
+    assert_all_train_alike(layout, [more | {"scaler": False} for more in variants[:3]])
     assert_resumes(layout, tmp_path)
 
 

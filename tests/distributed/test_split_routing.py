@@ -88,8 +88,8 @@ class Job:
             y, x_grad, loss = self.step(alone, lambda values: values, mask, returns_aux)
         with within[1] or contextlib.nullcontext():
             own_y, own_x_grad, own_loss = self.step(moe, self.own, mask, returns_aux, how)
+        assert_close(own_y, self.own(to_float64(y)), self.tolerance, "y")
         if self.own(X).size:
-            assert_close(own_y, self.own(to_float64(y)), self.tolerance, "y")
             assert_close(own_x_grad, self.own(to_float64(x_grad)), self.tolerance, "x's gradient")
         for own, whole in zip(own_loss, loss, strict=True):
             assert_close(own, to_float64(whole), self.tolerance, "the loss")
