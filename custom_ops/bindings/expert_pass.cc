@@ -39,6 +39,7 @@ void ExpertPass::Backward(const void* y_grad, const ExpertGrads& grads,
                           const ThroughScores& through_scores) const {
   BackwardRows rows = NewBackwardRows();
   LoraPass down_lora = Lora(weights_.down), up_lora = Lora(weights_.up);
+  down_lora.GradientOfB(ByToken(y_grad), kept_.narrowed_activated, row_scores(), grads.down.lora_b);
   BackpropDown(y_grad, rows, down_lora);
   if (grads.scores) ScoreGradients(y_grad, rows, grads.scores);
   DownGradients(y_grad, rows, down_lora, grads.down);
@@ -91,13 +92,14 @@ void ExpertPass::RunExperts(const ForwardRows& rows) const {
   ProjectUp(kept_.pre_activation, rows.activated);
   const Rows activated{rows.activated, weights_.d_hidden};
   LoraPass lora = Lora(weights_.down);
-  const Project task{.dtype = dtype_,
-                     .groups = groups_,
-                     .input = activated,
-                     .weights = {weights_.down.weight, weights_.d_model},
-                     .low_rank = lora.ForwardTerm(activated, weights_.d_model),
-                     .bias = weights_.down.bias,
-                     .output = rows.outputs};
+  const Project task{
+      .dtype = dtype_,
+      .groups = groups_,
+      .input = activated,
+      .weights = {weights_.down.weight, weights_.d_model},
+      .low_rank = lora.ForwardTerm(activated, weights_.d_model, kept_.narrowed_activated),
+      .bias = weights_.down.bias,
+      .output = rows.outputs};
   if (!weights_.fp8) return device_.Launch(task);
   device_.Launch(
       InFp8<Project>{task, Fp8Rows(rows.activated, weights_.d_hidden), fp8_weights().down.forward});
@@ -198,6 +200,7 @@ void ExpertPass::DownGradients(const void* y_grad, const BackwardRows& rows, Lor
                                   .transposed = true,
                                   .adds = grads.adds_to_weight});
   }
+  lora.GradientOfB(y_grads, kept_.narrowed_activated, row_scores(), grads.lora_b);
   lora.Gradients(scored_activated, y_grads, grads);
 }
 
@@ -216,7 +219,8 @@ void ExpertPass::UpGradients(const BackwardRows& rows, LoraPass& lora,
   } else if (grads.bias) {
     device_.Launch(BiasGradient{dtype_, groups_, pre_activation_grads, nullptr, grads.bias});
   }
-  lora.Gradients(ByToken(batch_.x), pre_activation_grads, grads, kept_.narrowed_x);
+  lora.GradientOfB(pre_activation_grads, kept_.narrowed_x, nullptr, grads.lora_b);
+  lora.Gradients(ByToken(batch_.x), pre_activation_grads, grads);
 }
 
 ExpertPass::Tokens<Fp8Matrix> ExpertPass::InFp8Form(const void* tokens) const {

@@ -24,6 +24,7 @@ struct Kept {
   void* pre_activation;        // [rows, parts * N]. If null, the backward pass works it out again.
   int32_t* layout;             // The results of SortSlots, in `LayoutWords`.
   void* narrowed_x = nullptr;  // [rows, rank]: x @ lora_a. Null likewise, and without an adapter.
+  void* narrowed_activated = nullptr;  // The same for the down product.
 };
 
 int64_t LayoutWords(const ExpertWeights& weights, int32_t num_slots, int32_t num_rows);

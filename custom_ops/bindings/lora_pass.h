@@ -4,7 +4,7 @@
 #pragma once
 
 #include "bindings/weights.h"
-#include "kernels/gemm.h"
+#include "kernels/narrow.h"
 
 namespace paddle_moe {
 
@@ -20,21 +20,27 @@ class LoraPass {
   // (output_grads @ B^T) @ A^T, of the given width.
   LowRankTerm BackwardTerm(Rows output_grads, int32_t width);
 
-  // Those of A and B that are wanted. At most one of the two operands has an index.
-  void Gradients(Rows input, Rows output_grads, const ProductGrads& grads, void* kept = nullptr);
+  // B's gradient, from what `ForwardTerm` kept, times each row's score if those are given. Called
+  // ahead of the other two, it does their reading of `output_grads` as well.
+  void GradientOfB(Rows output_grads, const void* kept, const void* row_scores, void* b_grads);
+
+  // Those of A and B that are wanted and still missing.
+  void Gradients(Rows input, Rows output_grads, const ProductGrads& grads);
 
  private:
   Rows NarrowedInput(Rows input, void* output);
   Rows NarrowedGrads(Rows output_grads);
   void* NewRows(Tensor& owner) const;
-  void Narrow(Rows input, Weights factor, void* output) const;
-  void SumOuterProducts(Rows left, Rows right, void* output) const;
+  NarrowProject Narrowing(Rows input, Weights factor, void* output) const;
+  NarrowProject NarrowingGrads(Rows output_grads);
+  NarrowWeightGradient OuterProducts(Rows tokens, Rows rows, bool transposed, void* output) const;
 
   const Device& device_;
   DataType dtype_;
   Groups groups_;
   ProductOperands operands_;
   Tensor narrowed_input_, narrowed_grads_;
+  bool has_b_grads_ = false;
 };
 
 }  // namespace paddle_moe

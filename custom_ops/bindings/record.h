@@ -19,6 +19,7 @@ class Record {
     const int64_t pre_activation_bytes = keep_pre_activation * rows * weights.d_up() * narrow;
     Reserve(kPreActivation, pre_activation_bytes);
     Reserve(kNarrowedX, keep_pre_activation * rows * weights.up.rank * narrow);
+    Reserve(kNarrowedActivated, keep_pre_activation * rows * weights.down.rank * narrow);
     Reserve(kLayout, LayoutWords(weights, slots, rows) * sizeof(int32_t));
     if (!gating) return;
     Reserve(kIds, slots * sizeof(int64_t));
@@ -33,7 +34,8 @@ class Record {
   int64_t bytes() const { return bytes_; }
 
   Kept KeptIn(void* memory) const {
-    return {Find(kPreActivation, memory), Find<int32_t>(kLayout, memory), Find(kNarrowedX, memory)};
+    return {Find(kPreActivation, memory), Find<int32_t>(kLayout, memory), Find(kNarrowedX, memory),
+            Find(kNarrowedActivated, memory)};
   }
 
   Decision DecisionIn(void* memory) const {
@@ -52,6 +54,7 @@ class Record {
   enum Part {
     kPreActivation,
     kNarrowedX,
+    kNarrowedActivated,
     kLayout,
     kIds,
     kScores,

@@ -56,6 +56,7 @@ class LoraCase(Case):
         pytest.param(40, (32, 48, 8, 2), 4, {}, id="a rank that TMA cannot load"),
         pytest.param(1100, (264, 328, 16, 2), 72, {}, id="a rank of two steps"),
         pytest.param(700, (264, 136, 3, 2), 40, {}, id="a rank of two narrow tiles"),
+        pytest.param(3000, (584, 72, 3, 2), 16, {}, id="groups of several chunks and slices"),
         pytest.param(2100, (640, 256, 16, 4), 16, {}, id="several waves of tiles"),
         pytest.param(2, (32, 48, 8, 2), 8, {}, id="empty experts"),
         pytest.param(0, (32, 48, 8, 2), 8, {}, id="no tokens"),
