@@ -22,17 +22,10 @@ union Shared {
 template <typename T, bool kWideIsKMajor, bool kNarrowIsKMajor, typename Load>
 __device__ void Multiply(Shared<T, kWideIsKMajor, kNarrowIsKMajor>& shared, int32_t depth,
                          int columns, Load load) {
-#if __CUDA_ARCH__ == 900
-  using namespace nvcuda::wmma;
-  using WideLayout = std::conditional_t<kWideIsKMajor, row_major, col_major>;
-  using NarrowLayout = std::conditional_t<kNarrowIsKMajor, col_major, row_major>;
   constexpr int kWarpLines = kLines / kWarps;
   constexpr int kDown = kWarpLines / kFragment, kAcross = kColumns / kFragment;
   const int line = threadIdx.x / kWarpSize * kWarpLines, steps = CeilDiv(depth, kDepth);
-  fragment<accumulator, kFragment, kFragment, kFragment, float> sums[kDown][kAcross];
-#pragma unroll
-  for (int i = 0; i < kDown * kAcross; ++i) fill_fragment(sums[i / kAcross][i % kAcross], 0);
-
+  Square<T> sums[kDown][kAcross];
   for (int step = 1 - kStages; step < steps; ++step) {
     __pipeline_wait_prior(kStages - 2);
     __syncthreads();
@@ -43,32 +36,28 @@ __device__ void Multiply(Shared<T, kWideIsKMajor, kNarrowIsKMajor>& shared, int3
     const auto& [wide, narrow] = shared.stages[step % kStages];
 #pragma unroll
     for (int k = 0; k < kDepth; k += kFragment) {
-      fragment<matrix_a, kFragment, kFragment, kFragment, T, WideLayout> left[kDown];
+      uint4 left[kDown];
 #pragma unroll
       for (int i = 0; i < kDown; ++i) {
-        const int m = line + i * kFragment;
-        load_matrix_sync(left[i], kWideIsKMajor ? &wide.at[m][k] : &wide.at[k][m], wide.kStride);
+        left[i] = wide.template Fragment<Side::kLeft, kWideIsKMajor>(line + i * kFragment, k);
       }
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        const int n = j * kFragment;
-        if (n >= columns) continue;
-        fragment<matrix_b, kFragment, kFragment, kFragment, T, NarrowLayout> right;
-        load_matrix_sync(right, kNarrowIsKMajor ? &narrow.at[n][k] : &narrow.at[k][n],
-                         narrow.kStride);
+        if (j * kFragment >= columns) continue;
+        const uint4 right =
+            narrow.template Fragment<Side::kRight, kNarrowIsKMajor>(j * kFragment, k);
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) mma_sync(sums[i][j], left[i], right, sums[i][j]);
+        for (int i = 0; i < kDown; ++i) sums[i][j].Add(left[i], right);
       }
     }
   }
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kDown * kAcross; ++i) {
-    store_matrix_sync(&shared.sums[line + i / kAcross * kFragment][i % kAcross * kFragment],
-                      sums[i / kAcross][i % kAcross], kColumns + 4, mem_row_major);
+    float* corner = &shared.sums[line + i / kAcross * kFragment][i % kAcross * kFragment];
+    sums[i / kAcross][i % kAcross].Store(corner, kColumns + 4);
   }
   __syncthreads();
-#endif
 }
 
 // Each thread stores one line's sums.

@@ -2,17 +2,54 @@
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
-#include <mma.h>
 
-#include "kernels/cuda/pack.cuh"
 #include "kernels/narrow.h"
+#include "kernels/portable/mma.cuh"
 
 namespace paddle_moe::narrow {
 
 using namespace cuda;
+using portable::Side;
 
 constexpr int kThreads = 128, kWarps = kThreads / kWarpSize, kStages = 3;
 constexpr int kFragment = 16;
+
+template <bool kTransposed>
+__device__ __forceinline__ uint4 Ldmatrix(const void* line) {
+  const uint32_t from = __cvta_generic_to_shared(line);
+  uint4 b;
+  if constexpr (kTransposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+                 : "r"(from)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+                 : "r"(from)
+                 : "memory");
+  return b;
+}
+
+// 16 x 16 of a product, in one warp's registers.
+template <typename T>
+struct Square {
+  float4 halves[2] = {};
+
+  __device__ void Add(uint4 left, uint4 right) {
+    portable::Mma<T>(halves[0], left, {right.x, right.y});
+    portable::Mma<T>(halves[1], left, {right.z, right.w});
+  }
+
+  __device__ void Store(float* corner, int64_t stride) const {
+    float* to = corner + Lane() / 4 * stride + Lane() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      *reinterpret_cast<float2*>(to + 8 * i) = {halves[i].x, halves[i].y};
+      *reinterpret_cast<float2*>(to + 8 * i + 8 * stride) = {halves[i].z, halves[i].w};
+    }
+  }
+};
 
 // Part of a row-major matrix, in shared memory.
 template <typename T, int kHeight, int kWidth>
@@ -22,6 +59,14 @@ struct Box {
   static_assert(kThreads % kLanes == 0 && kHeight % kRowsPerPass == 0);
 
   alignas(32) T at[kHeight][kStride];
+
+  // 16 of `outer` by 16 of the reduction, which runs along the rows if `kKMajor`.
+  template <Side kSide, bool kKMajor>
+  __device__ uint4 Fragment(int outer, int depth) const {
+    const int low = Lane() / 8 % 2 * 8, high = Lane() / 16 * 8, line = Lane() % 8;
+    outer += kSide == Side::kLeft ? low : high, depth += kSide == Side::kLeft ? high : low;
+    return Ldmatrix<!kKMajor>(kKMajor ? &at[outer + line][depth] : &at[depth + line][outer]);
+  }
 
   // What lies from row `end` on, or past the matrix's width, is zero.
   __device__ void Fill(Rows matrix, int32_t first_row, int32_t end, int32_t first_column) {

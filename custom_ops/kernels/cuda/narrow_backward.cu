@@ -31,8 +31,6 @@ struct Shares {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) MultiplyBoth(BackpropFactor task, Shares shares) {
-#if __CUDA_ARCH__ == 900
-  using namespace nvcuda::wmma;
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared<T>*>(memory);
   PdlTriggerThenWait();
@@ -48,8 +46,7 @@ __global__ void __launch_bounds__(kThreads, 2) MultiplyBoth(BackpropFactor task,
   const T* b = static_cast<const T*>(task.narrowed_grads.weights.data);
   staged.Fill({b + int64_t{chunk.group} * narrowed.width * grads.width, grads.width}, 0,
               narrowed.width, first_column);
-  fragment<matrix_b, kFragment, kFragment, kFragment, T, col_major> factor[kAcross];
-  fragment<accumulator, kFragment, kFragment, kFragment, float> b_sums[kAcross];
+  uint4 factor[kAcross];
 
   // An index is looked up a step ahead of its copies.
   const auto look_up = [&](int step) {
@@ -73,10 +70,10 @@ __global__ void __launch_bounds__(kThreads, 2) MultiplyBoth(BackpropFactor task,
   __syncthreads();
 #pragma unroll
   for (int j = 0; j < kAcross; ++j) {
-    load_matrix_sync(factor[j], &staged.at[0][column + j * kFragment], staged.kStride);
-    fill_fragment(b_sums[j], 0);
+    factor[j] = staged.template Fragment<Side::kRight, true>(0, column + j * kFragment);
   }
 
+  Square<T> b_sums[kAcross];
   for (int step = 0; step < steps; ++step) {
     __pipeline_wait_prior(kStages - 2);
     __syncthreads();
@@ -84,21 +81,16 @@ __global__ void __launch_bounds__(kThreads, 2) MultiplyBoth(BackpropFactor task,
     const auto& stage = shared.stages[step % kStages];
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
-      fragment<accumulator, kFragment, kFragment, kFragment, float> sums;
-      fragment<matrix_a, kFragment, kFragment, kFragment, T, col_major> inputs;
-      fill_fragment(sums, 0);
-      load_matrix_sync(inputs, stage.narrowed.at[i * kFragment], stage.narrowed.kStride);
+      const int row = i * kFragment;
+      const uint4 inputs = stage.narrowed.template Fragment<Side::kLeft, false>(0, row);
+      Square<T> sums;
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        const T* corner = &stage.grads.at[i * kFragment][column + j * kFragment];
-        fragment<matrix_a, kFragment, kFragment, kFragment, T, row_major> left;
-        fragment<matrix_b, kFragment, kFragment, kFragment, T, row_major> right;
-        load_matrix_sync(left, corner, stage.grads.kStride);
-        load_matrix_sync(right, corner, stage.grads.kStride);
-        mma_sync(sums, left, factor[j], sums);
-        mma_sync(b_sums[j], inputs, right, b_sums[j]);
+        const int first = column + j * kFragment;
+        sums.Add(stage.grads.template Fragment<Side::kLeft, true>(row, first), factor[j]);
+        b_sums[j].Add(inputs, stage.grads.template Fragment<Side::kRight, false>(first, row));
       }
-      store_matrix_sync(shared.of_warps[warp][i * kFragment], sums, kRank, mem_row_major);
+      sums.Store(shared.of_warps[warp][row], kRank);
     }
     __syncthreads();
     static_assert(kStepRows * kRank == 4 * kThreads);
@@ -116,9 +108,8 @@ __global__ void __launch_bounds__(kThreads, 2) MultiplyBoth(BackpropFactor task,
   float* to = shares.b_grads + blockIdx.x * kRank * shares.padded_width() + first_column + column;
 #pragma unroll
   for (int j = 0; j < kAcross; ++j) {
-    store_matrix_sync(to + j * kFragment, b_sums[j], shares.padded_width(), mem_row_major);
+    b_sums[j].Store(to + j * kFragment, shares.padded_width());
   }
-#endif
 }
 
 template <typename T>
