@@ -15,6 +15,7 @@ from support.training import pretend_busy
 
 from paddle_moe import MoE, RoutingMonitor, add_lora, merge_lora, parallel
 from paddle_moe._paddle.optimizers import create_slots, slots_of, unwrapped
+from paddle_moe.ops.collectives import gather_objects
 from paddle_moe.ops.copies import Peers, Pulls, pull_rows
 from paddle_moe.ops.ranks import ranks_of
 
@@ -81,7 +82,7 @@ def by_expert(model, optimizer=None):
                 own |= {(key, name, e): rows[i] for i, e in enumerate(experts.local_experts)}
     if not experts.placement.is_spread:
         return own
-    dist.all_gather_object(of_ranks := [], own)
+    of_ranks = gather_objects(own, experts.placement.ranks)
     whole = {key: row for of_rank in of_ranks for key, row in of_rank.items()}
     assert_same({key: whole[key] for key in own}, own)  # Of the copies.
     return whole
