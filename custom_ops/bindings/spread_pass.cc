@@ -36,16 +36,12 @@ Tensor SpreadPass::Forward(const ExpertPass& experts, const Shape& shape) {
   device_.Launch(AwaitEvent{started_->choices_arrived});
   experts.Sort();
   const ForwardRows rows = experts.NewForwardRows();
-  const Homecoming home(device_, stream_, itinerary_, tokens, experts.weights().dtype,
-                        experts.SumOverSlots(rows.outputs, /*is_scored=*/true, nullptr));
-  Tensor stamps;
-  Event all_home;
-  ForEachPhase(experts, tokens, [&](int phase, const ExpertPass* part) {
-    if (part) part->RunExperts(rows);
-    home.Queue(phase);
-    if (IsLast(phase)) stamps = QueueStamps(tokens.loan, /*is_backward=*/false);
-    all_home = stream_.Transfer();
-  });
+  Homecoming home(device_, stream_, itinerary_, tokens, experts.weights().dtype,
+                  experts.SumOverSlots(rows.outputs, /*is_scored=*/true, nullptr));
+  RunStages(EachPhase(itinerary_.facts.num_phases), experts, tokens, &home,
+            [&](const ExpertPass& part) { part.RunExperts(rows); });
+  const Tensor stamps = QueueStamps(tokens.loan, /*is_backward=*/false);
+  const Event all_home = stream_.TransferAheadOfKernels();
   home.SumOwnTokens();
   const Tensor y = device_.Empty(shape, experts.weights().dtype);
   device_.Launch(AwaitEvent{all_home});
@@ -58,7 +54,10 @@ void SpreadPass::Backward(const ExpertPass& experts, const void* y_grad, const E
   const ExpertWeights& weights = experts.weights();
   const DataType wide = Widened(weights.dtype);
   Departure y_grads;
-  SendGradients(y_grad, y_grads);
+  // The weights' gradients hide a long way home, so the products need fewer launches.
+  const auto stages = SendGradients(y_grad, grads.up.weight != nullptr, y_grads)
+                          ? LeadingPhasesAndRest(itinerary_.facts.num_phases)
+                          : EachPhase(itinerary_.facts.num_phases);
   const void* arrived = Data(y_grads.at_experts);
   const BackwardRows rows = experts.NewBackwardRows();
   Tensor x_grad_rows;
@@ -68,14 +67,10 @@ void SpreadPass::Backward(const ExpertPass& experts, const void* y_grad, const E
     home.emplace(device_, stream_, itinerary_, y_grads, weights.dtype,
                  experts.SumOverSlots(Data(x_grad_rows), /*is_scored=*/false, nullptr));
   }
-  ForEachPhase(experts, y_grads, [&](int phase, const ExpertPass* part) {
-    if (part) {
-      LoraPass down_lora = part->Lora(weights.down), up_lora = part->Lora(weights.up);
-      part->BackpropDown(arrived, rows, down_lora);
-      if (home) part->BackpropUp(rows, up_lora, Data(x_grad_rows));
-    }
-    if (home) home->Queue(phase);
-    if (home && !IsLast(phase)) stream_.Transfer();
+  RunStages(stages, experts, y_grads, home ? &*home : nullptr, [&](const ExpertPass& part) {
+    LoraPass down_lora = part.Lora(weights.down), up_lora = part.Lora(weights.up);
+    part.BackpropDown(arrived, rows, down_lora);
+    if (home) part.BackpropUp(rows, up_lora, Data(x_grad_rows));
   });
 
   // A score's gradient is 0 on all of its token's ranks but one, so those too can be summed.
@@ -86,7 +81,7 @@ void SpreadPass::Backward(const ExpertPass& experts, const void* y_grad, const E
   experts.ScoreGradients(arrived, rows, Data(scores_here));
   QueueRows(stream_.transport(), itinerary_.received, scores_here, itinerary_.sent, at_home);
   const Tensor stamps = QueueStamps(y_grads.loan, /*is_backward=*/true);
-  const Event all_home = stream_.Transfer();
+  const Event all_home = stream_.TransferAheadOfKernels();
   if (grads.x) home->SumOwnTokens();
 
   LoraPass down_lora = experts.Lora(weights.down), up_lora = experts.Lora(weights.up);
@@ -112,32 +107,42 @@ void SpreadPass::Backward(const ExpertPass& experts, const void* y_grad, const E
   }
 }
 
-// `part` is null for a phase in which this rank has no expert.
-void SpreadPass::ForEachPhase(const ExpertPass& experts, const Departure& departure,
-                              const Phase& run) const {
+// The last stage's results are left in the transport's queue.
+void SpreadPass::RunStages(const std::vector<Phases>& stages, const ExpertPass& experts,
+                           const Departure& departure, Homecoming* home,
+                           const std::function<void(const ExpertPass&)>& multiply) const {
   const Itinerary::Facts& facts = itinerary_.facts;
-  if (facts.num_phases == 1) {
-    device_.Launch(AwaitEvent{departure.phases_arrived.front()});
-    return run(0, &experts);
-  }
-  const int64_t stride = experts.groups().count + 1;
-  const Tensor offsets = device_.Empty({facts.num_phases, stride}, DataType::INT32);
-  SplitGroups split{experts.groups(), {}, Data<int32_t>(offsets), int32_t(offsets.numel())};
-  std::copy_n(facts.first_experts, kMaxPhases + 1, split.first_groups);
-  device_.Launch(split);
-  // A product holds its multiprocessors to its end, so a transfer could not start beside it.
+  const bool is_split = stages.size() > 1;
+  const Tensor offsets = is_split ? OffsetsByStage(stages, experts.groups()) : Tensor();
+  const int32_t* of_stage = is_split ? Data<int32_t>(offsets) : experts.groups().offsets;
   device_.LeaveFree(facts.spare_multiprocessors);
-  for (int phase = 0; phase < facts.num_phases; ++phase) {
-    device_.Launch(AwaitEvent{departure.phases_arrived[phase]});
-    const ExpertPass part = experts.Only(split.offsets + phase * stride);
-    run(phase, facts.first_experts[phase] < facts.first_experts[phase + 1] ? &part : nullptr);
+  for (const auto [begin, end] : stages) {
+    device_.Launch(AwaitEvent{departure.phases_arrived[end - 1]});
+    if (facts.first_experts[begin] < facts.first_experts[end]) multiply(experts.Only(of_stage));
+    of_stage += experts.groups().count + 1;
+    const bool is_last = end == facts.num_phases;
+    if (!home || (end < kLeadingPhases && !is_last)) continue;  // Rows are still on their way out.
+    home->QueueUpTo(end);
+    if (!is_last) stream_.TransferAheadOfKernels();
   }
   device_.LeaveFree(0);
 }
 
+Tensor SpreadPass::OffsetsByStage(const std::vector<Phases>& stages, Groups groups) const {
+  const Shape shape{static_cast<int64_t>(stages.size()), groups.count + 1};
+  const Tensor offsets = device_.Empty(shape, DataType::INT32);
+  SplitGroups split{groups, {}, Data<int32_t>(offsets), static_cast<int32_t>(offsets.numel())};
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    split.first_groups[stage + 1] = itinerary_.facts.first_experts[stages[stage].end];
+  }
+  device_.Launch(split);
+  return offsets;
+}
+
 // Paddle orders a backward pass by the shape of each rank's own graph, so ranks may differ there.
-// The rows are laid out while the host waits to know.
-void SpreadPass::SendGradients(const void* y_grad, Departure& departure) const {
+// The rows are laid out while the host waits to know. Returns whether any rank trains its weights.
+bool SpreadPass::SendGradients(const void* y_grad, bool trains_weights,
+                               Departure& departure) const {
   const Tensor& rows = call_.tensor("Rows");
   const auto new_rows = [&](const Cells& cells) {
     return departure.loan.Add(device_.Empty({cells.total(), rows.shape().back()}, rows.dtype()));
@@ -148,6 +153,7 @@ void SpreadPass::SendGradients(const void* y_grad, Departure& departure) const {
   if (!itinerary_.facts.is_fixed) {
     Header header("the backward pass");
     header.layer = itinerary_.facts.layer, header.call = itinerary_.facts.call;
+    header.wants_gradient = trains_weights;
     const std::vector<Header> headers(2 * stream_.transport().size(), header);
     handshake.emplace(stream_.transport(), departure.loan.Add(device_.Upload(headers)));
     stream_.Follow();
@@ -160,10 +166,11 @@ void SpreadPass::SendGradients(const void* y_grad, Departure& departure) const {
   ScatterRows scatter = layout_.Scatter(AreRowsFp8() ? Data(cast) : y_grad, RowBytes(rows), top_k_);
   scatter.others = Data(departure.at_home);
   device_.Launch(scatter);
-  if (handshake) handshake->Finish();
+  const bool any_trains = handshake && handshake->Finish().Most(&Header::wants_gradient);
   departure.Start(stream_, itinerary_);
   scatter.others = nullptr, scatter.own = departure.OwnRowsAtExperts(itinerary_);
   device_.Launch(scatter);
+  return any_trains;
 }
 
 // The fixed-size exchange has no handshake. Instead, each rank sends home a stamp of its call.

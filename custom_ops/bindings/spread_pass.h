@@ -19,12 +19,12 @@ class SpreadPass {
   void Backward(const ExpertPass& experts, const void* y_grad, const ExpertGrads& grads);
 
  private:
-  using Phase = std::function<void(int phase, const ExpertPass* part)>;
-
-  void ForEachPhase(const ExpertPass& experts, const Departure& departure, const Phase& run) const;
+  void RunStages(const std::vector<Phases>& stages, const ExpertPass& experts,
+                 const Departure& departure, Homecoming* home,
+                 const std::function<void(const ExpertPass& part)>& multiply) const;
+  Tensor OffsetsByStage(const std::vector<Phases>& stages, Groups groups) const;
   bool AreRowsFp8() const { return call_.dtype("Rows") == DataType::UINT8; }
-  bool IsLast(int phase) const { return phase + 1 == itinerary_.facts.num_phases; }
-  void SendGradients(const void* y_grad, Departure& departure) const;
+  bool SendGradients(const void* y_grad, bool trains_weights, Departure& departure) const;
   Tensor QueueStamps(Loan& loan, bool is_backward) const;
   void CheckStamps(const Tensor& stamps, void* result, int64_t bytes) const;
 

@@ -188,6 +188,7 @@ class Dispatch {
     started_->scores = Lent(count, scores_);
     QueueRows(stream_.transport(), itinerary.sent, ids, itinerary.received, row_ids);
     QueueRows(stream_.transport(), itinerary.sent, scores, itinerary.received, started_->scores);
+    stream_.Follow();
     started_->choices_arrived = stream_.Transfer();
     tokens.Start(stream_, itinerary);
 

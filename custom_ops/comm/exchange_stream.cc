@@ -33,9 +33,14 @@ ExchangeStream::ExchangeStream(const Device& device, const Tensor& anchor, int g
 void ExchangeStream::Follow() const { connection_.device().Launch(AwaitEvent{Mark(device_)}); }
 
 Event ExchangeStream::Transfer() const {
-  Follow();
   transport().Transfer();
   return Mark(connection_.device());
+}
+
+Event ExchangeStream::TransferAheadOfKernels() const {
+  Follow();
+  if (!transport().IsQueueEmpty()) device_.Launch(AwaitEvent{Mark(connection_.device())});
+  return Transfer();
 }
 
 }  // namespace paddle_moe

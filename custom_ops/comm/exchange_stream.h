@@ -32,8 +32,12 @@ class ExchangeStream {
   // allocating memory and a transfer into it, since an earlier kernel may still use that memory.
   void Follow() const;
 
-  // Follows, and starts the transport's queue. Returns what tells of its end.
+  // Starts the transport's queue. Returns what tells of its end.
   Event Transfer() const;
+
+  // Follows and transfers, and holds the operator's next kernel back until the transfer can start.
+  // A product that started first would keep every multiprocessor until its end.
+  Event TransferAheadOfKernels() const;
 
  private:
   const Device& device_;

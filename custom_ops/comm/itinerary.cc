@@ -48,14 +48,11 @@ Cells::Cells(Numbers sizes, int num_phases, int own_rank)
   for (int cell = Cell(own_rank, 0, 0); cell < Cell(own_rank + 1, 0, 0); ++cell) append(cell);
 }
 
-Span Cells::Outward(int peer) const {
-  const int64_t first = outward_[Cell(peer, 0, 0)];
-  return {first, outward_[Cell(peer + 1, 0, 0)] - first};
-}
+Span Cells::Outward(int peer) const { return Outward(peer, {0, num_phases_}); }
 
-Span Cells::Outward(int peer, int phase) const {
-  const int64_t first = outward_[Cell(peer, phase, 0)];
-  return {first, outward_[Cell(peer, phase + 1, 0)] - first};
+Span Cells::Outward(int peer, Phases phases) const {
+  const int64_t first = outward_[Cell(peer, phases.begin, 0)];
+  return {first, outward_[Cell(peer, phases.end, 0)] - first};
 }
 
 Span Cells::Homeward(int peer, int phase) const {
@@ -64,9 +61,9 @@ Span Cells::Homeward(int peer, int phase) const {
   return {first, homeward_[end] + sizes_[end] - first};
 }
 
-Span Cells::HomewardToAll(int phase) const {
-  const int64_t first = homeward_phase_starts_[phase];
-  return {first, homeward_phase_starts_[phase + 1] - first};
+Span Cells::HomewardToAll(Phases phases) const {
+  const int64_t first = homeward_phase_starts_[phases.begin];
+  return {first, homeward_phase_starts_[phases.end] - first};
 }
 
 Span Cells::HomewardOwn() const {

@@ -10,6 +10,11 @@ struct Span {
   int64_t first, count;
 };
 
+// Consecutive phases, without `end`.
+struct Phases {
+  int begin, end;
+};
+
 // The tokens that one rank sends, or those that it gets. They lie in two orders, such that a phase
 // has one message for each peer in both directions:
 //   on the way out:   by peer, first phase, last phase;
@@ -23,9 +28,9 @@ class Cells {
   int64_t total() const { return outward_.back(); }
 
   Span Outward(int peer) const;
-  Span Outward(int peer, int phase) const;
+  Span Outward(int peer, Phases phases) const;
   Span Homeward(int peer, int phase) const;
-  Span HomewardToAll(int phase) const;
+  Span HomewardToAll(Phases phases) const;
   Span HomewardOwn() const;
 
   // From one order to the other. `rows` as for RenumberRows.

@@ -11,15 +11,28 @@ void QueuePair(Transport& transport, int peer, const Tensor& from, Span sent, co
 
 }  // namespace
 
+std::vector<Phases> EachPhase(int num_phases) {
+  std::vector<Phases> stages;
+  for (int phase = 0; phase < num_phases; ++phase) stages.push_back({phase, phase + 1});
+  return stages;
+}
+
+std::vector<Phases> LeadingPhasesAndRest(int num_phases) {
+  std::vector<Phases> stages = EachPhase(std::min(num_phases, kLeadingPhases + 1));
+  stages.back().end = num_phases;
+  return stages;
+}
+
 void Departure::Start(const ExchangeStream& stream, const Itinerary& itinerary) {
   Transport& transport = stream.transport();
-  for (int phase = 0; phase < itinerary.facts.num_phases; ++phase) {
+  stream.Follow();
+  for (const Phases phases : LeadingPhasesAndRest(itinerary.facts.num_phases)) {
     for (int peer = 0; peer < transport.size(); ++peer) {
       if (peer == transport.rank()) continue;
-      QueuePair(transport, peer, at_home, itinerary.sent.Outward(peer, phase), at_experts,
-                itinerary.received.Outward(peer, phase));
+      QueuePair(transport, peer, at_home, itinerary.sent.Outward(peer, phases), at_experts,
+                itinerary.received.Outward(peer, phases));
     }
-    phases_arrived.push_back(stream.Transfer());
+    phases_arrived.resize(phases.end, stream.Transfer());
   }
 }
 
@@ -51,13 +64,15 @@ Homecoming::Homecoming(const Device& device, const ExchangeStream& stream,
   itinerary.received.ToOutward(device, tokens_);
 }
 
-void Homecoming::Queue(int phase) const {
-  const Span tokens = itinerary_.received.HomewardToAll(phase);
+void Homecoming::QueueUpTo(int end) {
+  const Span tokens = itinerary_.received.HomewardToAll({next_phase_, end});
   Sum(tokens, leaving_, tokens.first);
-  for (int peer = 0; peer < transport_.size(); ++peer) {
-    if (peer == transport_.rank()) continue;
-    QueuePair(transport_, peer, leaving_, itinerary_.received.Homeward(peer, phase), at_home_,
-              itinerary_.sent.Homeward(peer, phase));
+  for (; next_phase_ < end; ++next_phase_) {
+    for (int peer = 0; peer < transport_.size(); ++peer) {
+      if (peer == transport_.rank()) continue;
+      QueuePair(transport_, peer, leaving_, itinerary_.received.Homeward(peer, next_phase_),
+                at_home_, itinerary_.sent.Homeward(peer, next_phase_));
+    }
   }
 }
 

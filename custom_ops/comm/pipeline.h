@@ -24,6 +24,13 @@ struct OutwardLayout {
   }
 };
 
+// The first phases' rows leave one phase at a time. Their products then hide all the others'.
+constexpr int kLeadingPhases = 2;
+
+// The leading phases one by one, and then the rest together.
+std::vector<Phases> LeadingPhasesAndRest(int num_phases);
+std::vector<Phases> EachPhase(int num_phases);
+
 // Rows on their way to the experts.
 struct Departure {
   Loan loan;
@@ -47,8 +54,8 @@ class Homecoming {
   Homecoming(const Device& device, const ExchangeStream& stream, const Itinerary& itinerary,
              Departure& departure, DataType dtype, const Combine& sums);
 
-  // Adds up the peers' tokens that this phase has completed, and queues them.
-  void Queue(int phase) const;
+  // Adds up and queues the peers' tokens whose last phase is before `end`, unless they have left.
+  void QueueUpTo(int end);
   // Adds up the rank's own tokens, where the peers' sums arrive. Call it after the last phase.
   void SumOwnTokens() const;
   // Once all has arrived, adds up each token's rows.
@@ -63,6 +70,7 @@ class Homecoming {
   Combine sums_;
   Tensor at_home_, leaving_;
   Tensor tokens_;  // For each row on the way home, its token here.
+  int next_phase_ = 0;
 };
 
 }  // namespace paddle_moe

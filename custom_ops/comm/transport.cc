@@ -29,6 +29,13 @@ void Transport::AllToAll(const Tensor& from, const Numbers& sent, const Tensor& 
   }
 }
 
+bool Transport::IsQueueEmpty() const {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (!sends_[peer].empty() || !receives_[peer].empty()) return false;
+  }
+  return true;
+}
+
 void Transport::Transfer() {
   for (size_t i = 0; i < sends_[rank_].size(); ++i) {
     const Message& own = sends_[rank_][i];

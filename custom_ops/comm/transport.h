@@ -28,6 +28,7 @@ class Transport {
   // `from` and `to` hold a run of rows for each rank.
   void AllToAll(const Tensor& from, const Numbers& sent, const Tensor& to, const Numbers& received);
 
+  bool IsQueueEmpty() const;
   // Carries out the queue. On a GPU that is work on the device's stream, and the host goes on.
   void Transfer();
 

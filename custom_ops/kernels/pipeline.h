@@ -124,16 +124,16 @@ struct RenumberRows {
   }
 };
 
-// For each phase, offsets in which the other phases' groups are empty.
+// For each run of groups, offsets in which the other groups are empty.
 struct SplitGroups {
   Groups groups;
   int32_t first_groups[kMaxPhases + 1];
-  int32_t* offsets;  // [phases, groups + 1]
+  int32_t* offsets;  // [runs, groups + 1]
   int32_t size;
 
   MOE_HOST_DEVICE void operator()(int64_t at) const {
-    const int32_t phase = at / (groups.count + 1), group = at % (groups.count + 1);
-    const int32_t low = first_groups[phase], high = first_groups[phase + 1];
+    const int32_t run = at / (groups.count + 1), group = at % (groups.count + 1);
+    const int32_t low = first_groups[run], high = first_groups[run + 1];
     offsets[at] = groups.Begin(group < low ? low : group > high ? high : group);
   }
 };

@@ -59,6 +59,8 @@ def beside_a_traced_peer(backend, group):
 def input_gradients_travel_only_if_wanted(backend, group):
     own, whole, rows, experts = spread_case(backend, [40, 9, 37], group, (32, 16, 13, 5))
     expected, sent = whole.expected(), []
+    homes = np.array(own.moe.experts.placement.expert_ranks)[whole.moe.router(whole.x).ids.numpy()]
+    guests = np.delete((homes == group.rank).any(axis=1), rows).sum()
     for wanting in ((), (2,)):
         own.x.stop_gradient = group.rank not in wanting
         before = native.bytes_sent()
@@ -67,7 +69,7 @@ def input_gradients_travel_only_if_wanted(backend, group):
         assert_close(results["up_weight"], expected["up_weight"][experts], backend.tolerance)
         if group.rank in wanting:
             assert_close(results["x"], expected["x"][rows], backend.tolerance)
-    assert sent[0] < 0.85 * sent[1]
+    assert sent[1] - sent[0] == guests * 32 * own.x.element_size()
 
 
 def lora_in_phases(backend, group):
@@ -81,6 +83,15 @@ def lora_in_phases(backend, group):
         for name, in_series in own.step().items():
             assert_close(in_series, pipelined[name], backend.tolerance, name)
     assert len(pipelined) == 6
+
+
+def whichever_ranks_train_their_weights(backend, group):
+    """That decides how the backward pass groups its phases."""
+    case = spread_case(backend, TOKENS, group, (32, 16, 50, 7))
+    for training in ((), (2,)):
+        for weight in case[0].moe.experts.parameters():
+            weight.stop_gradient = group.rank not in training
+        check_step(*case)
 
 
 def an_error_while_tokens_travel(backend, group):
@@ -101,6 +112,7 @@ def in_every_way(backends):
             without_the_pre_activation,
             input_gradients_travel_only_if_wanted,
             lora_in_phases,
+            whichever_ranks_train_their_weights,
         ):
             check(backend, group)
     beside_a_traced_peer(backends[0], group)
@@ -110,3 +122,33 @@ def in_every_way(backends):
 def test_on_three_ranks(device):
     other = "float64" if device == "cpu" else "bfloat16"
     on_ranks(3, in_every_way, [Backend(device, "float32"), Backend(device, other)], device=device)
+
+
+def beside_other_transfers(backend):
+    """As under `overlap_p2p_comm`: a stage steps while its next input and a sum are under way."""
+    dist.init_parallel_env()
+    stage, place = divmod(dist.get_rank(), 2)
+    group, summing = ([dist.new_group(r) for r in ([0, 1], [2, 3])][stage] for _ in range(2))
+    pipe = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][place]
+    own, whole, rows, experts = spread_case(backend, [300, 200], group, (32, 16, 32, 4))
+    expected = whole.expected()
+    for step, sum_group in enumerate((summing, group) * 2):
+        message, total = (paddle.full([2**18], value) for value in (float(step * (1 - stage)), 1.0))
+        tasks = [dist.irecv(message, place, pipe)] if stage == 1 else []
+        y = own.moe(own.x)
+        tasks.append(dist.all_reduce(total, group=sum_group, sync_op=False))
+        own.backward(y)
+        if stage == 0:
+            tasks.append(dist.isend(message, place + 2, pipe))
+        for task in tasks:
+            task.wait()
+        assert (message.numpy() == step).all()
+        assert (total.numpy() == 2).all()
+        results = own.results(y)
+        assert_close(results["x"], (step + 1) * expected["x"][rows], backend.tolerance)
+        wanted = (step + 1) * expected["up_weight"][experts]
+        assert_close(results["up_weight"], wanted, backend.tolerance)
+
+
+def test_beside_a_pending_receive_and_a_reduction(device):
+    on_ranks(4, beside_other_transfers, Backend(device, "float32"), device=device, shim=True)
