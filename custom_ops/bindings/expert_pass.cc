@@ -96,7 +96,7 @@ void ExpertPass::RunExperts(const ForwardRows& rows) const {
       .dtype = dtype_,
       .groups = groups_,
       .input = activated,
-      .weights = {weights_.down.weight, weights_.d_model},
+      .weights = weights_.down.Forward(weights_.d_model),
       .low_rank = lora.ForwardTerm(activated, weights_.d_model, kept_.narrowed_activated),
       .bias = weights_.down.bias,
       .output = rows.outputs};
@@ -111,12 +111,13 @@ void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
       .dtype = dtype_,
       .groups = groups_,
       .input = ByToken(batch_.x),
-      .weights = {weights_.up.weight, weights_.d_up()},
+      .weights = weights_.up.Forward(weights_.d_up()),
       .low_rank = lora.ForwardTerm(ByToken(batch_.x), weights_.d_up(), kept_.narrowed_x),
       .bias = weights_.up.bias,
       .activation = weights_.activation,
       .pre_activation = pre_activation,
-      .activated = activated};
+      .activated = activated,
+      .next = weights_.down.Forward(weights_.d_model)};
   if (!weights_.fp8) return device_.Launch(task);
   const auto x = InFp8Form(batch_.x);
   device_.Launch(InFp8<ProjectAndActivate>{task, x.form, fp8_weights().up.forward,
@@ -143,7 +144,7 @@ void ExpertPass::BackpropDown(const void* y_grad, const BackwardRows& rows, Lora
       .dtype = dtype_,
       .groups = groups_,
       .output_grads = ByToken(y_grad),
-      .weights = {weights_.down.weight, weights_.d_hidden, /*transposed=*/true},
+      .weights = weights_.down.Backward(weights_.d_hidden),
       .low_rank = lora.BackwardTerm(ByToken(y_grad), weights_.d_hidden),
       .activation = weights_.activation,
       .pre_activation = kept_.pre_activation ? kept_.pre_activation : Data(rows.recomputed),
@@ -163,7 +164,7 @@ void ExpertPass::BackpropUp(const BackwardRows& rows, LoraPass& lora, void* x_gr
   const Project task{.dtype = dtype_,
                      .groups = groups_,
                      .input = pre_activation_grads,
-                     .weights = {weights_.up.weight, weights_.d_model, /*transposed=*/true},
+                     .weights = weights_.up.Backward(weights_.d_model),
                      .low_rank = lora.BackwardTerm(pre_activation_grads, weights_.d_model),
                      .output = x_grad_rows};
   if (!weights_.fp8) return device_.Launch(task);

@@ -9,7 +9,7 @@ namespace {
 Shapes InferShapes(const Call& call) {
   CheckExpertShapes(call);
   RequireChoices(call.shape("X"), call.shape("Ids"), call.shape("Scores"));
-  return {WithWidth(call.shape("X"), call.shape(kDown.weight)[2]), {-1, -1}, {-1}};
+  return {WithWidth(call.shape("X"), MatrixShape(call, kDown)[2]), {-1, -1}, {-1}};
 }
 
 Dtypes InferDtypes(const Call& call) {

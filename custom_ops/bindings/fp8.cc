@@ -28,6 +28,8 @@ void RequireFp8(const Device& device, const ExpertWeights& weights) {
   RequireWholeBlocks("d_model", weights.d_model);
   RequireWholeBlocks("d_hidden", weights.d_hidden);
   Require(weights.up.rank == 0 && weights.down.rank == 0, "precision='fp8' does not take LoRA");
+  Require(weights.up.format == WeightFormat::kPlain && weights.down.format == WeightFormat::kPlain,
+          "precision='fp8' does not take quantised weights");
 }
 
 // Hands out consecutive parts of some memory.

@@ -24,9 +24,46 @@ Activation ActivationOf(const Call& call) {
   return found->second;
 }
 
+// Quantised weights say what they are: tiles of integers are int8, and tiles of floats uint8.
+bool IsTiles(DataType dtype) { return dtype == DataType::INT8 || dtype == DataType::UINT8; }
+bool IsTiles(const Shape& shape) { return shape.size() == 4; }
+
+WeightFormat FormatOf(const Call& call, const ProductNames& names) {
+  const Tensor& weight = call.tensor(names.weight);
+  const phi::DDim& sizes = weight.dims();
+  if (!IsTiles(weight.dtype()) && sizes.size() != 4) return WeightFormat::kPlain;
+  const bool has_integers = weight.dtype() == DataType::INT8;
+  for (const WeightFormat format : {has_integers ? WeightFormat::kInt8 : WeightFormat::kFp8,
+                                    has_integers ? WeightFormat::kInt4 : WeightFormat::kMxfp4}) {
+    if (IsTiles(weight.dtype()) && sizes.size() == 4 && sizes[3] == TileBytes(format))
+      return format;
+  }
+  Require(false, names.weight_label,
+          " must be floats in 3 dimensions, or what quantize makes; got ", weight.dtype(),
+          " of shape ", weight.shape());
+  return {};
+}
+
+void CheckTypesBesideWeight(const Call& call, const ProductNames& names) {
+  const DataType x = call.dtype("X");
+  RequireReals("x", x);
+  if (call.Has(names.bias)) RequireDtypeOfX(names.bias_label, call.dtype(names.bias), x);
+  if (call.Has(names.lora_a)) {
+    RequireDtypeOfX(kLoraALabel, call.dtype(names.lora_a), x);
+    RequireDtypeOfX(kLoraBLabel, call.dtype(names.lora_b), x);
+  }
+}
+
+ProductOperands ReadExpertOperands(const Device& device, const Call& call,
+                                   const ProductNames& names) {
+  ProductOperands operands = ReadOperands(device, call, names);
+  operands.format = FormatOf(call, names);
+  return operands;
+}
+
 void CheckOperandShapes(const Call& call, const ProductNames& names, int64_t num_experts,
                         int64_t d_in, int64_t d_out) {
-  RequireShape(names.weight_label, call.shape(names.weight), {num_experts, d_in, d_out});
+  RequireShape(names.weight_label, MatrixShape(call, names), {num_experts, d_in, d_out});
   if (call.Has(names.bias)) {
     RequireShape(names.bias_label, call.shape(names.bias), {num_experts, d_out});
   }
@@ -43,14 +80,9 @@ void CheckOperandShapes(const Call& call, const ProductNames& names, int64_t num
 }  // namespace
 
 void CheckOperandTypes(const Call& call, const ProductNames& names) {
-  const DataType x = call.dtype("X");
-  RequireReals("x", x);
-  RequireDtypeOfX(names.weight_label, call.dtype(names.weight), x);
-  if (call.Has(names.bias)) RequireDtypeOfX(names.bias_label, call.dtype(names.bias), x);
-  if (call.Has(names.lora_a)) {
-    RequireDtypeOfX(kLoraALabel, call.dtype(names.lora_a), x);
-    RequireDtypeOfX(kLoraBLabel, call.dtype(names.lora_b), x);
-  }
+  RequireReals("x", call.dtype("X"));
+  RequireDtypeOfX(names.weight_label, call.dtype(names.weight), call.dtype("X"));
+  CheckTypesBesideWeight(call, names);
 }
 
 ProductOperands ReadOperands(const Device& device, const Call& call, const ProductNames& names) {
@@ -69,8 +101,14 @@ ProductGrads GradsOf(const Gradients& gradients, const ProductNames& names) {
           gradients.Of(names.lora_b)};
 }
 
+Shape MatrixShape(const Call& call, const ProductNames& names) {
+  const Shape shape = call.shape(names.weight);
+  if (!IsTiles(shape)) return shape;
+  return {shape[0], NumElements({shape[2], kCodeTile}), NumElements({shape[1], kCodeTile})};
+}
+
 void CheckExpertShapes(const Call& call) {
-  const Shape down = call.shape(kDown.weight);
+  const Shape down = MatrixShape(call, kDown);
   RequireRank(kDown.weight_label, down, 3);
   const int64_t num_experts = down[0], d_hidden = down[1], d_model = down[2];
   const int64_t d_up = ActivationOf(call).Parts() * d_hidden;
@@ -85,16 +123,18 @@ void CheckExpertShapes(const Call& call) {
 }
 
 void CheckExpertTypes(const Call& call) {
-  CheckOperandTypes(call, kUp);
-  CheckOperandTypes(call, kDown);
+  for (const ProductNames& names : {kUp, kDown}) {
+    IsTiles(call.dtype(names.weight)) ? CheckTypesBesideWeight(call, names)
+                                      : CheckOperandTypes(call, names);
+  }
 }
 
 ExpertWeights ReadExpertWeights(const Device& device, const Call& call) {
   CheckExpertShapes(call);
   CheckExpertTypes(call);
-  const phi::DDim& down = call.tensor(kDown.weight).dims();
-  return {.up = ReadOperands(device, call, kUp),
-          .down = ReadOperands(device, call, kDown),
+  const Shape down = MatrixShape(call, kDown);
+  return {.up = ReadExpertOperands(device, call, kUp),
+          .down = ReadExpertOperands(device, call, kDown),
           .dtype = call.dtype("X"),
           .activation = ActivationOf(call),
           .num_experts = static_cast<int32_t>(down[0]),

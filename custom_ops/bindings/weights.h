@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/gradients.h"
-#include "kernels/activation.h"
+#include "kernels/gemm.h"
 
 namespace paddle_moe {
 
@@ -24,6 +24,11 @@ struct ProductOperands {
   const void* lora_a = nullptr;  // [E, in, rank]
   const void* lora_b = nullptr;  // [E, rank, out]
   int32_t rank = 0;              // 0 without an adapter.
+  WeightFormat format = WeightFormat::kPlain;
+
+  // For a product of this width.
+  Weights Forward(int32_t width) const { return {weight, width, /*transposed=*/false, format}; }
+  Weights Backward(int32_t width) const { return {weight, width, /*transposed=*/true, format}; }
 };
 
 // Null for each that is not wanted.
@@ -49,6 +54,9 @@ struct ExpertWeights {
 
   int32_t d_up() const { return activation.Parts() * d_hidden; }
 };
+
+// [E, in, out], also where the weight is quantised.
+Shape MatrixShape(const Call& call, const ProductNames& names);
 
 // These check the weights against each other, and against the input "X".
 void CheckExpertShapes(const Call& call);

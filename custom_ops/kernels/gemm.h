@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "kernels/activation.h"
+#include "kernels/quantized.h"
 #include "kernels/reduce.h"
 #include "kernels/task.h"
 
@@ -14,6 +15,13 @@ struct Weights {
   const void* data;
   int32_t width;
   bool transposed = false;
+  WeightFormat format = WeightFormat::kPlain;  // Any other needs the groups' offsets.
+
+  MOE_HOST_DEVICE bool IsQuantized() const { return format != WeightFormat::kPlain; }
+  // Quantised ones, for an input of this width.
+  MOE_HOST_DEVICE QuantizedMatrices Matrices(int32_t depth) const {
+    return {data, format, transposed ? width : depth, transposed ? depth : width};
+  }
 };
 
 // Adds rows @ weights to a product, as further steps of its reduction. This is how LoRA's update
@@ -48,6 +56,7 @@ struct ProjectAndActivate {
   Activation activation;
   void* pre_activation;  // [rows, parts * N]; optional
   void* activated;       // [rows, N]
+  Weights next = {};     // Of the product that takes `activated`. Only a hint for the cache.
 };
 
 // A score's gradient comes in parts, one for each this many columns, which spares atomics.

@@ -1,6 +1,7 @@
 #include "kernels/gemm.h"
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "kernels/cpu/blas.h"
@@ -44,9 +45,38 @@ void ForEachChunk(const Groups& groups, const Rows& rows, Body body) {
   }
 }
 
+// One expert's matrix, as [outputs, inputs].
+template <WeightFormat kFormat, typename Real>
+void Expand(const QuantizedMatrices& matrices, int32_t expert, Real* values) {
+  const uint8_t* tile = matrices.Tiles(expert, 0);
+  for (int64_t top = 0; top < matrices.outputs; top += kCodeTile) {
+    for (int32_t left = 0; left < matrices.inputs; left += kCodeTile, tile += TileBytes(kFormat)) {
+      for (int output = 0; output < kCodeTile; ++output) {
+        Real* row = values + (top + output) * matrices.inputs + left;
+#pragma GCC unroll 64
+        for (int input = 0; input < kCodeTile; ++input) {
+          row[input] = WeightOf<kFormat, Real>(tile, output, input);
+        }
+      }
+    }
+  }
+}
+
+template <typename Real>
+void MultiplyByCodes(const Matrix<Real>& rows, const Weights& weights, int32_t group, Real* out,
+                     bool accumulate) {
+  const std::unique_ptr<Real[]> values(new Real[int64_t{rows.columns} * weights.width]);
+  WithFormat(weights.format, [&](auto format) {
+    Expand<decltype(format)::value>(weights.Matrices(rows.columns), group, values.get());
+  });
+  cpu::Multiply(rows, {values.get(), rows.columns, weights.width, !weights.transposed}, out,
+                accumulate);
+}
+
 template <typename Element, typename Real>
 void MultiplyByWeights(const Matrix<Real>& rows, const Weights& weights, int32_t group, Real* out,
                        bool accumulate) {
+  if (weights.IsQuantized()) return MultiplyByCodes(rows, weights, group, out, accumulate);
   const int64_t size = int64_t{rows.columns} * weights.width;
   AsReals<Element> widened;
   const Real* matrix = widened.Read(RowOf<Element>(weights.data, group, size), size);

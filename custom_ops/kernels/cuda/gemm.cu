@@ -1,7 +1,8 @@
-// Chooses between the Hopper and the portable kernels.
+// Chooses the kernel for each product.
 #include <algorithm>
 
-#include "kernels/cuda/gemm_tasks.cuh"
+#include "kernels/cuda/expanded_product.cuh"
+#include "kernels/cuda/forward_product.cuh"
 
 namespace paddle_moe {
 
@@ -35,6 +36,46 @@ void Dispatch(const Task& task, std::initializer_list<int32_t> widths, const Gpu
   });
 }
 
+// Whether the streaming kernel, which reads the weights again for every few rows, is the fastest.
+bool HasFewRows(const Groups& groups, const Weights& weights, bool is_router, bool has_wgmma) {
+  const int64_t rows = groups.max_rows, count = groups.count;
+  if (weights.IsQuantized()) return rows <= std::max<int64_t>(8, (has_wgmma ? 6 : 64) * count);
+  if (is_router) return rows * weights.width <= 256 * 128;
+  return rows <= std::max<int64_t>(8, count / 4);
+}
+
+// Runs a forward product on a kernel that has the weights on its left side, if one suits it.
+template <typename Task>
+bool RunsWithWeightsLeft(const Task& task, int32_t part_width, const Weights& next,
+                         const Gpu& gpu) {
+  const Groups& groups = task.groups;
+  const bool is_quantized = task.weights.IsQuantized();
+  const bool is_auto = gpu.backend == GemmBackend::kAuto;
+  if (task.weights.transposed || !(is_quantized || is_auto)) return false;
+  if (!groups.offsets && groups.count > 1) return false;
+  if (task.input.width % kPackSize != 0 || part_width % kPackSize != 0) return false;
+  // The Hopper kernel counts its input's packs in 32 bits.
+  const bool has_wgmma = is_quantized && is_auto && task.low_rank.rank() == 0 &&
+                         int64_t{groups.max_rows} * task.input.width <= INT32_MAX &&
+                         UsesWgmma(CurrentDevice(), task.dtype, {});
+  const bool streams = HasFewRows(groups, task.weights, !groups.offsets, has_wgmma);
+  if (!streams && !has_wgmma) return false;
+  if (task.dtype == DType::kFloat32) return false;
+  if (task.dtype == DType::kBfloat16 && Attribute<cudaDevAttrComputeCapabilityMajor>() < 8) {
+    return false;
+  }
+  WithElement(task.dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof(T) == 2) {
+#ifdef PADDLE_MOE_WITH_SM90
+      if (!streams) return RunHopperQuantizedGemm(ForwardProduct<T>(task), gpu);
+#endif
+      RunStreamingGemm(ForwardProduct<T>(task), next, gpu);
+    }
+  });
+  return true;
+}
+
 template <typename T>
 __global__ void SumSplits(const float* splits, int num_splits, int64_t size, T* output) {
   PdlTriggerThenWait();
@@ -58,6 +99,8 @@ int NumSplits(const WeightGradient& task) {
 
 void Run(const Project& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
+  if (RunsWithWeightsLeft(task, task.weights.width, {}, gpu)) return;
+  if (task.weights.IsQuantized()) return RunExpanded(task, task.input.width, gpu);
   if (task.input.index) {  // Only LoRA's narrow products do, which would not fill a Hopper tile.
     return WithElement(task.dtype,
                        [&](auto element) { PortableGemm<decltype(element)>::Run(task, gpu); });
@@ -68,11 +111,14 @@ void Run(const Project& task, const Gpu& gpu) {
 void Run(const ProjectAndActivate& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
   const int32_t part_width = task.weights.width / task.activation.Parts();
+  if (RunsWithWeightsLeft(task, part_width, task.next, gpu)) return;
+  if (task.weights.IsQuantized()) return RunExpanded(task, task.input.width, gpu);
   Dispatch(task, {task.input.width, part_width, task.low_rank.rank()}, gpu);
 }
 
 void Run(const BackpropActivation& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
+  if (task.weights.IsQuantized()) return RunExpanded(task, task.output_grads.width, gpu);
   Dispatch(task, {task.output_grads.width, task.weights.width, task.low_rank.rank()}, gpu);
 }
 

@@ -9,27 +9,11 @@
 namespace paddle_moe::narrow {
 
 using namespace cuda;
+using portable::Ldmatrix;
 using portable::Side;
 
 constexpr int kThreads = 128, kWarps = kThreads / kWarpSize, kStages = 3;
 constexpr int kFragment = 16;
-
-template <bool kTransposed>
-__device__ __forceinline__ uint4 Ldmatrix(const void* line) {
-  const uint32_t from = __cvta_generic_to_shared(line);
-  uint4 b;
-  if constexpr (kTransposed)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                 : "r"(from)
-                 : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                 : "r"(from)
-                 : "memory");
-  return b;
-}
 
 // 16 x 16 of a product, in one warp's registers.
 template <typename T>

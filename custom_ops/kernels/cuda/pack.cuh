@@ -156,7 +156,8 @@ struct Matrix {
   uint32_t row_bytes = 0;
 
   Matrix() = default;
-  Matrix(std::conditional_t<std::is_const_v<T>, const void*, void*> start, int32_t width)
+  MOE_HOST_DEVICE Matrix(std::conditional_t<std::is_const_v<T>, const void*, void*> start,
+                         int32_t width)
       : data(static_cast<T*>(start)), row_bytes(width * sizeof(T)) {}
 
   __device__ __forceinline__ T* At(uint32_t row, uint32_t column) const {

@@ -5,6 +5,25 @@
 
 namespace paddle_moe::portable {
 
+// Four 8 x 8 matrices of shared memory; lane i gives the address of row i.
+template <bool kTransposed>
+__device__ __forceinline__ uint4 Ldmatrix(const void* line) {
+  const uint32_t from = __cvta_generic_to_shared(line);
+  uint4 block;
+#define MOE_LDMATRIX(suffix)                                                                \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(block.x), "=r"(block.y), "=r"(block.z), "=r"(block.w)                 \
+               : "r"(from)                                                                  \
+               : "memory")
+  if constexpr (kTransposed) {
+    MOE_LDMATRIX(".trans");
+  } else {
+    MOE_LDMATRIX("");
+  }
+#undef MOE_LDMATRIX
+  return block;
+}
+
 enum class Side { kLeft, kRight };
 
 // 16 of `outer` by kMmaK, in quarters. They come in the order of Mma's operands, which must lie
@@ -28,20 +47,7 @@ __device__ __forceinline__ uint4 LoadFragment(const OperandTile<T, kKMajor>& til
   const int quarter = Lane() / 8, row = Lane() % 8;
   const T* line =
       tile.At(outer_of(quarter) + (kKMajor ? row : 0), depth_of(quarter) + (kKMajor ? 0 : row));
-  const uint32_t from = __cvta_generic_to_shared(line);
-  uint4 block;
-#define MOE_LDMATRIX(suffix)                                                                \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(block.x), "=r"(block.y), "=r"(block.z), "=r"(block.w)                 \
-               : "r"(from)                                                                  \
-               : "memory")
-  if constexpr (kKMajor) {
-    MOE_LDMATRIX("");
-  } else {
-    MOE_LDMATRIX(".trans");
-  }
-#undef MOE_LDMATRIX
-  return block;
+  return Ldmatrix<!kKMajor>(line);
 }
 
 #define MOE_MMA(sums, shape, type, operands, ...)                                                \

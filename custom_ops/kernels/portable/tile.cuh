@@ -18,6 +18,18 @@ __device__ __forceinline__ void CpAsyncWait() {
 #endif
 }
 
+// 16 bytes into shared memory, or zeros.
+__device__ __forceinline__ void CopyVector(void* to, const void* from, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(to))),
+               "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(to) = valid ? *static_cast<const uint4*>(from) : uint4{};
+#endif
+}
+
 template <typename T>
 __device__ __noinline__ void CopyElements(T* to, const T* from, int count) {
 #pragma unroll
@@ -69,16 +81,7 @@ struct OperandTile {
     };
     if (!aligned)
       return for_each_pass([](T* to, const T* from, int n) { CopyElements(to, from, n); });
-    for_each_pass([](T* to, const T* from, int n) {
-#if __CUDA_ARCH__ >= 800
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                       static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-                   "l"(from), "r"(n > 0 ? 16 : 0)
-                   : "memory");
-#else
-      *reinterpret_cast<uint4*>(to) = n > 0 ? *reinterpret_cast<const uint4*>(from) : uint4{};
-#endif
-    });
+    for_each_pass([](T* to, const T* from, int n) { CopyVector(to, from, n > 0); });
   }
 };
 
