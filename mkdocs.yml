@@ -34,5 +34,5 @@ plugins:
               - "!^(arguments|came_from_outside|compute|dispatcher|expert_ids|follow_plan|layers)$"
               - "!^(move_selection_bias|placement|scale_aux_loss|sum_over_batches|totals|weights)$"
               - "!^(add_free_rows|addressed|is_traced|measured_load|place|set_measured_load|stacks)$"
-              - "!^(extra_repr|is_one_operator|named_sublayers|set_adapters)$"
+              - "!^(extra_repr|is_one_operator|matrices|named_sublayers|set_adapters|warn_if_traced)$"
               - "!^(can_route_a_share|own_dispatcher|route_share)$"

@@ -5,6 +5,7 @@ from . import moved, ops, paddleformers, parallel  # noqa: F401
 from .experts import ExpertList, Experts, SharedExpertOptions
 from .experts.fp8 import keep_fp8_weights
 from .experts.lora import add_lora, merge_lora
+from .experts.quantization import quantize
 from .layer import MoE
 from .ops.router import Routing
 from .pretrained import export_pretrained
@@ -33,6 +34,7 @@ __all__ = [
     "ops",
     "paddleformers",
     "parallel",
+    "quantize",
     "record_routing",
     "replay_routing",
     "set_aux_loss_scale",

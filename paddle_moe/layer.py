@@ -19,6 +19,7 @@ from .dispatch.token_split import TokenSplit
 from .experts.bank import ExpertBank
 from .experts.fused import Experts
 from .experts.listed import ExpertList
+from .experts.quantized import QuantizedExperts
 from .experts.shared import SharedExpert, SharedExpertOptions
 from .ops.experts import run_layer
 from .ops.link import with_gradient_of
@@ -117,6 +118,8 @@ class MoE(WithAuxLoss, PlannedLayer):
         layer: int,
         dtype: str = "float32",
         ep_group: Group | None = None,
+        *,
+        keep_quantized: bool = False,
     ) -> MoE:
         """Load one layer's MoE block of an open model in the Hugging Face format.
 
@@ -128,12 +131,14 @@ class MoE(WithAuxLoss, PlannedLayer):
             dtype: The type to give the parameters. A router that the model keeps in float32 is
                 not made narrower.
             ep_group: The ranks to spread the experts over. Each reads only its own.
+            keep_quantized: Whether experts that are stored in FP8 or MXFP4 keep their codes and
+                scales, and are then as after `quantize`. Otherwise they are expanded.
 
         Raises:
             ValueError: If a setting cannot be followed, or a tensor of the block is missing,
                 unknown or at odds with the configuration.
         """
-        return load_block(cls, folder_or_hub_name, layer, dtype, ep_group)
+        return load_block(cls, folder_or_hub_name, layer, dtype, ep_group, keep_quantized)
 
     def forward(
         self, x: Tensor, return_aux: bool = False, mask: Tensor | None = None
@@ -227,7 +232,9 @@ def _require_fit(router: nn.Layer, experts: nn.Layer) -> None:
 
 def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
     """Say whether nothing stands between the router's kernels and the experts'."""
-    are_plain = is_exactly(router, Router) and is_exactly(experts, Experts)
+    are_plain = is_exactly(router, Router) and (
+        is_exactly(experts, Experts) or is_exactly(experts, QuantizedExperts)
+    )
     # The bytecode tracer can compare sizes that vary only within an `if`.
     if not are_plain or router.num_experts > experts.num_experts:
         return False

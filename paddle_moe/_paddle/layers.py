@@ -32,6 +32,10 @@ class WithFixedBuffers(nn.Layer):
         if saved:
             self._saved_names.append(name)
 
+    def _hold_fixed(self, name: str, tensor: Tensor) -> None:
+        self._fixed[name] = tensor
+        self._saved_names.append(name)
+
     def _drop_fixed(self, name: str) -> None:
         self._fixed.pop(name, None)
         self._saved_names = [saved for saved in self._saved_names if saved != name]

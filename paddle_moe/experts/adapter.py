@@ -9,7 +9,8 @@ import paddle
 from paddle import Tensor, nn
 
 from .._paddle.tensors import dtype_name
-from ..ops.weights import Weights
+from ..ops.weights import Weights, is_quantized
+from .codes import TILE
 from .initializer import ExpertUniform
 
 
@@ -24,7 +25,9 @@ class LoraAdapter(nn.Layer):
 
     def __init__(self, weight: Tensor, experts: Sequence[int], rank: int, scale: float) -> None:
         super().__init__()
-        count, fan_in, fan_out = weight.shape
+        count, fan_in, fan_out = weight.shape[:3]
+        if is_quantized(weight):
+            fan_in, fan_out = TILE * fan_out, TILE * fan_in
         dtype = _wide_dtype(weight)
         start = ExpertUniform(experts, bound=1 / math.sqrt(fan_in))
         self.a = self.create_parameter([count, fan_in, rank], None, dtype, False, start)
@@ -38,6 +41,8 @@ class LoraAdapter(nn.Layer):
     def added_to(self, weights: Weights) -> Weights:
         """Return the product's operands with this adapter's."""
         dtype, wide = dtype_name(weights.data), _wide_dtype(weights.data)
+        if is_quantized(weights.data):  # The call casts these to its input's type.
+            dtype = wide = _wide_dtype(self.a)
         scaled = _cast(self.b, wide) * _cast(self.scale, wide)
         return Weights(weights.data, weights.bias, _cast(self.a, dtype), _cast(scaled, dtype))
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -22,6 +25,7 @@ from .stacked import StackedExperts
 
 _GATED = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
 _PLAIN = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
+_MATRIX_KEY = re.compile(r"(up|down)_weight(_(fp8|int8|int4|mxfp4))?")
 
 
 class Experts(StackedExperts):
@@ -96,8 +100,9 @@ class Experts(StackedExperts):
 
     def arguments(self) -> ExpertArguments:
         """Return what the operators need of these experts."""
-        up = Weights(parameter(self, "up_weight"), parameter(self, "up_bias"))
-        down = Weights(parameter(self, "down_weight"), parameter(self, "down_bias"))
+        up_matrices, down_matrices = self.matrices()
+        up = Weights(up_matrices, parameter(self, "up_bias"))
+        down = Weights(down_matrices, parameter(self, "down_bias"))
         if sublayer(self, "up_lora") is not None:
             up, down = (
                 sublayer(self, "up_lora").added_to(up),
@@ -109,24 +114,32 @@ class Experts(StackedExperts):
             up, down, self.activation, self.training, self._gemm, self._fp8_copies
         )
 
+    def matrices(self) -> tuple[Tensor, Tensor]:
+        """Return what holds the up and the down matrices."""
+        return parameter(self, "up_weight"), parameter(self, "down_weight")
+
     def weights(self) -> tuple[Tensor | None, ...]:
         """Return the parameters."""
-        own = self.up_weight, self.down_weight, self.up_bias, self.down_bias
+        own = *self.matrices(), self.up_bias, self.down_bias
         if self.up_lora is None or self.down_lora is None:
             return own
         return *own, self.up_lora.a, self.up_lora.b, self.down_lora.a, self.down_lora.b
 
     def set_adapters(self, up: LoraAdapter | None, down: LoraAdapter | None) -> None:
         """Called by `add_lora` and `merge_lora`."""
-        if self._is_in_a_program:
-            warnings.warn(
-                "these experts are part of a full_graph trace, which does not see adapters come "
-                "or go: trace the model again",
-                stacklevel=3,
-            )
+        self.warn_if_traced("adapters come or go")
         del self.up_lora, self.down_lora
         self.up_lora, self.down_lora = up, down
         self._await_plan()
+
+    def warn_if_traced(self, change: str) -> None:
+        """Called before the parameters change."""
+        if self._is_in_a_program:
+            warnings.warn(
+                f"these experts are part of a full_graph trace, which does not see {change}: trace "
+                "the model again",
+                stacklevel=4,
+            )
 
     def gemm_path(self, x: Tensor) -> str:
         """Name the kernels that a dygraph call on `x` gets: "wgmma", "portable" or "blas"."""
@@ -141,6 +154,16 @@ class Experts(StackedExperts):
             f"activation={self.activation}, bias={self.up_bias is not None}"
             + (", precision=fp8" if self.takes_fp8 else "")
         )
+
+    def _before_load(self, incoming: Mapping[str, Any]) -> Callable[[], None] | None:
+        # Paddle would only warn, and leave these experts with the weights that they had.
+        for key in incoming:
+            if _MATRIX_KEY.fullmatch(key) and key not in self._fixed and not hasattr(self, key):
+                raise ValueError(
+                    f"state_dict holds {key}, but these experts have their weights in another "
+                    "format: both must be unquantised, or quantised alike"
+                )
+        return super()._before_load(incoming)
 
     def _new_weight(self, fan_in: int, fan_out: int) -> Tensor:
         return self.create_parameter(

@@ -7,13 +7,14 @@ from typing import TypeVar
 import paddle
 from paddle import nn
 
-from .._paddle.fleet import model_wrappers
 from .._paddle.tensors import has_values
-from ..checks import require_count, require_factor, require_layer
+from ..checks import require_count, require_factor
 from ..ops.library import native
 from .adapter import LoraAdapter
 from .bank import ExpertBank
 from .fused import Experts
+from .quantized import QuantizedExperts
+from .within import banks_to_change, banks_within, require_unshared
 
 Model = TypeVar("Model", bound=nn.Layer)
 
@@ -32,17 +33,9 @@ def add_lora(model: Model, rank: int = 8, *, scale: float = 1.0) -> Model:
     rank = require_count("rank", rank, native.max_width)
     if require_factor("scale", scale) == 0:
         raise ValueError("scale must be positive, got 0")
-    banks = _banks_of(model)
-    if len(model_wrappers(model)) > 1:
-        raise ValueError(
-            f"model is wrapped in {type(model).__name__}, which would not see new parameters: "
-            "call add_lora first"
-        )
-    if not banks:
-        raise ValueError(f"model, a {type(model).__name__}, has no paddle_moe.Experts within it")
+    banks = banks_to_change(model, "add_lora")
     for name, bank in banks.items():
         _require_adaptable(name, bank, rank)
-    _require_unshared(banks)
 
     adapters = [_new_adapters(bank, rank, scale) for bank in banks.values()]
     for parameter in model.parameters():
@@ -58,12 +51,17 @@ def merge_lora(model: Model) -> Model:
     In place; returns the model, whose parameters stay frozen. The sums are rounded to the weights'
     type. If it raises, nothing has changed.
     """
-    banks = _banks_of(model)
+    banks = banks_within(model, "merge_lora")
     adapted = {name: bank for name, bank in banks.items() if getattr(bank, "up_lora", None)}
     if not adapted:
         raise ValueError("model has no adapters: add_lora adds them")
-    _require_unshared(banks)
+    require_unshared(banks)
     for name, bank in adapted.items():
+        if isinstance(bank, QuantizedExperts):
+            raise ValueError(
+                f"{name} is quantised, and rounding would lose most of the update: serve it with "
+                "its adapters, or load those into the unquantised model and merge them there"
+            )
         for tensor in (*bank.up_lora.parameters(), *bank.down_lora.parameters()):
             if not paddle.isfinite(tensor.astype("float32")).all():
                 raise ValueError(f"the adapters of {name} hold NaN or infinity")
@@ -76,14 +74,6 @@ def merge_lora(model: Model) -> Model:
     return model
 
 
-def _banks_of(model: nn.Layer) -> dict[str, ExpertBank]:
-    require_layer("model", model)
-    if not paddle.in_dynamic_mode():
-        raise RuntimeError("adapters are added and merged in dygraph mode; to_static then works")
-    layers = model.named_sublayers("model", include_self=True)
-    return {name: layer for name, layer in layers if isinstance(layer, ExpertBank)}
-
-
 def _require_adaptable(name: str, bank: ExpertBank, rank: int) -> None:
     if not isinstance(bank, Experts) or type(bank).compute is not Experts.compute:
         raise TypeError(f"only fused experts take adapters, but {name} is {type(bank).__name__}")
@@ -91,26 +81,15 @@ def _require_adaptable(name: str, bank: ExpertBank, rank: int) -> None:
         raise ValueError(f"{name} has precision='fp8', which takes no adapters")
     if bank.up_lora is not None:
         raise ValueError(f"{name} has adapters already: call merge_lora first")
-    if not (has_values(bank.up_weight) and has_values(bank.down_weight)):
+    if not all(map(has_values, bank.matrices())):
         raise ValueError(f"{name} was made under LazyGuard, and has no weights yet")
     if rank > (most := max(bank.d_model, bank.d_hidden)):
         raise ValueError(f"rank must be at most {most}, the larger width of {name}; got {rank}")
 
 
-def _require_unshared(banks: dict[str, ExpertBank]) -> None:
-    holders: dict[int, str] = {}
-    for name, bank in banks.items():
-        for weight in (bank.up_weight, bank.down_weight) if isinstance(bank, Experts) else ():
-            if (first := holders.setdefault(id(weight), name)) != name:
-                raise ValueError(
-                    f"{first} and {name} share a weight, which cannot take two updates: "
-                    "share the whole Experts instead"
-                )
-
-
 def _new_adapters(bank: Experts, rank: int, scale: float) -> list[LoraAdapter]:
     adapters = []
-    for weight in (bank.up_weight, bank.down_weight):
+    for weight in bank.matrices():
         adapter = LoraAdapter(weight, bank.local_experts, rank, scale)
         if hasattr(weight, "dp_comm"):  # Says where `fmoe` averages a gradient.
             adapter.a.dp_comm = adapter.b.dp_comm = weight.dp_comm

@@ -18,7 +18,7 @@ from .main_grad import main_grad_keys
 from .operator import Operator
 from .precision import autocast, compute_dtype, widened
 from .router import RouterArguments, forward_inputs, kept_inputs, route
-from .weights import DOWN, ROUTER, UP, Weights
+from .weights import DOWN, ROUTER, UP, Weights, is_quantized
 
 _LAYER = Operator("layer")
 _PLAIN, _BIASED, _LORA = map(Operator, ("experts", "biased_experts", "lora_experts"))
@@ -58,7 +58,7 @@ def run_experts(
     tokens as they arrive, and send the results home: x, the scores and the sum are those at home.
     """
     require_tensors(x=x, ids=ids, scores=scores)
-    operands = autocast({"X": x, **experts.up.named(UP), **experts.down.named(DOWN)})
+    operands = _typed({"X": x, **experts.up.named(UP), **experts.down.named(DOWN)})
     operands["Scores"] = widened(scores, operands["X"])
     if isinstance(arrival, InTransit):
         return _run_in_dygraph(operands, arrival.operands, experts, {"settings": []})
@@ -103,7 +103,7 @@ def run_layer(
     }
     arguments = forward_inputs(router, mask)
     arguments["settings"] = router.settings.encoded()
-    return _run_in_dygraph(autocast(operands), kept_inputs(x, router), experts, arguments)
+    return _run_in_dygraph(_typed(operands), kept_inputs(x, router), experts, arguments)
 
 
 def gemm_path(x: Tensor, d_hidden: int, lora_rank: int, gemm: str) -> str:
@@ -115,11 +115,20 @@ def gemm_path(x: Tensor, d_hidden: int, lora_rank: int, gemm: str) -> str:
     return "wgmma" if wgmma and gemm != "portable" else "portable"
 
 
+def _typed(operands: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Quantised weights compute in x's type, which their adapters could not know."""
+    operands = autocast(operands)
+    if UP[2] in operands and is_quantized(operands[UP[0]]):
+        dtype = operands["X"].dtype
+        operands |= {name: operands[name].astype(dtype) for name in (*UP[2:4], *DOWN[2:4])}
+    return operands
+
+
 def _zero_biases(operands: dict[str, Tensor]) -> dict[str, Tensor]:
     """LoRA's operator always takes biases, since each further operator slows every call."""
     return {
-        bias: paddle.zeros(sizes_of(operands[data], (0, 2)), operands[data].dtype)
-        for data, bias, *_ in (UP, DOWN)
+        bias: paddle.zeros(sizes_of(operands[lora_b], (0, 2)), operands[lora_b].dtype)
+        for _, bias, _, lora_b in (UP, DOWN)
         if bias not in operands
     }
 

@@ -16,7 +16,7 @@ class Weights(NamedTuple):
     """The operands of the product `input @ (data + lora_a @ lora_b) + bias`.
 
     Attributes:
-        data: `[experts, in, out]`; a router's is `[in, out]`.
+        data: `[experts, in, out]`; a router's is `[in, out]`. Or quantised, as tiles.
         bias: `[experts, out]`, or None.
         lora_a: `[experts, in, rank]`, or None.
         lora_b: `[experts, rank, out]`, or None.
@@ -32,3 +32,8 @@ class Weights(NamedTuple):
         if self.bias is None and self.lora_a is None:  # The usual call, in less of the host's time.
             return {names[0]: self.data}
         return {name: given for name, given in zip(names, self, strict=False) if given is not None}
+
+
+def is_quantized(data: Tensor) -> bool:
+    """Say whether it holds tiles, as in custom_ops/kernels/quantized.h."""
+    return len(data.shape) == 4

@@ -46,9 +46,28 @@ class Weight:
         return {self.key: rounded(self.key, values, dtype).view(stored)}
 
 
-class Fp8Weight(Weight):
+class QuantizedWeight(Weight):
+    """Codes and scales.
+
+    Attributes:
+        format: As `quantize` names it.
+    """
+
+    format: str
+
+    def codes(self, row: Index) -> Array:
+        """Return a byte for each of the values that `decode` gives."""
+        raise NotImplementedError
+
+    def scales(self, row: Index) -> Array:
+        """Return each one's scale."""
+        raise NotImplementedError
+
+
+class Fp8Weight(QuantizedWeight):
     """8-bit floats, with a scale for each block of a matrix."""
 
+    format = "fp8"
     _LARGEST, _SMALLEST_SCALE = 448, 2.0**-24  # Even float16 holds that.
     # A block keeps its scale while its largest value over that lies here, so that weights which did
     # not change keep their bits. Up to the upper end, clipping is no worse than rounding.
@@ -69,8 +88,15 @@ class Fp8Weight(Weight):
 
     def decode(self, row: Index) -> Array:
         """As for `Weight`."""
-        values, scales = (self._shards.read(key)[row] for key in self.keys)
-        return values.astype("float32") * self._spread(scales)
+        return self._shards.read(self.key)[row].astype("float32") * self.scales(row)
+
+    def codes(self, row: Index) -> Array:
+        """As for `QuantizedWeight`."""
+        return self._shards.read(self.key)[row].view("uint8")
+
+    def scales(self, row: Index) -> Array:
+        """As for `QuantizedWeight`, in float32."""
+        return self._spread(self._shards.read(self.keys[1])[row])
 
     def encode(self, row: Index, values: Array) -> dict[str, Array]:
         """As for `Weight`, for one matrix."""
@@ -95,10 +121,11 @@ class Fp8Weight(Weight):
         return scales.astype("float32")[..., rows, :][..., columns]
 
 
-class Mxfp4Weight(Weight):
+class Mxfp4Weight(QuantizedWeight):
     """A stack of `[in, out]` matrices as `[out, in / 32, 16]` pairs of 4-bit floats, the low half
     first, with a power of two for each 32."""
 
+    format = "mxfp4"
     _BIAS = 127
     # Values up to here are clipped to the largest, 6. That costs no more than rounding does, where
     # the next power of two would coarsen the whole block.
@@ -118,11 +145,18 @@ class Mxfp4Weight(Weight):
 
     def decode(self, row: Index) -> Array:
         """As for `Weight`."""
-        blocks, scales = (self._shards.read(key)[row] for key in self.keys)
         numbers = np.arange(16, dtype="uint8").view(ml_dtypes.float4_e2m1fn).astype("float32")
-        values = numbers[np.stack([blocks & 15, blocks >> 4], -1)]
-        values = np.ldexp(values, scales.astype("int32")[..., None, None] - self._BIAS)
-        return values.reshape(*scales.shape[:-1], -1).swapaxes(-1, -2)
+        return np.ldexp(numbers[self.codes(row)], self.scales(row).astype("int32") - self._BIAS)
+
+    def codes(self, row: Index) -> Array:
+        """As for `QuantizedWeight`."""
+        blocks = self._shards.read(self.keys[0])[row]
+        codes = np.stack([blocks & 15, blocks >> 4], -1)
+        return codes.reshape(*blocks.shape[:-2], -1).swapaxes(-1, -2)
+
+    def scales(self, row: Index) -> Array:
+        """As for `QuantizedWeight`, as biased exponents."""
+        return self._shards.read(self.keys[1])[row].repeat(32, -1).swapaxes(-1, -2)
 
     def encode(self, row: Index, values: Array) -> dict[str, Array]:
         """As for `Weight`, for one matrix."""

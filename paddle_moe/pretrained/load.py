@@ -14,12 +14,14 @@ from .._paddle.arrays import Array
 from .._paddle.fleet import Group
 from .._paddle.layers import state_of
 from .._paddle.tensors import dtype_name
-from ..checks import require_choice
+from ..checks import require_choice, require_flag
 from ..experts.bank import place_experts
+from ..experts.fused import Experts
 from ..experts.shared import SharedExpertOptions
 from .block import Block
 from .files import ModelFiles
 from .formats import Weight, rounded
+from .keeping import keep_stored_format
 from .weight_map import Index
 
 Layer = TypeVar("Layer", bound=nn.Layer)
@@ -31,15 +33,20 @@ def load_block(
     layer: int,
     dtype: str,
     ep_group: Group | None,
+    keep_quantized: bool,
 ) -> Layer:
     """See `MoE.from_pretrained`."""
     require_choice("dtype", dtype, ("float16", "bfloat16", "float32", "float64"))
+    require_flag("keep_quantized", keep_quantized)
     files = ModelFiles("folder_or_hub_name", folder_or_hub_name)
     block = Block(files, layer, lambda count: place_experts(count, ep_group).local_experts)
     moe = _without_values(kind, block, dtype, ep_group)
+    block.require_shapes(state_of(moe))
+    for name, part in moe.named_sublayers() if keep_quantized else ():
+        if isinstance(part, Experts):
+            keep_stored_format(block, name, part)
     parameters, experts = state_of(moe), moe.experts.placement.local_experts
-    block.require_shapes(parameters)
-    for name in block.weight_map.parameters:
+    for name in (name for name in block.weight_map.parameters if name in parameters):
         dtype = dtype_name(parameters[name])
         tensors = {key: _ReadAs(dtype, weight) for key, weight in block.weights.items()}
         arrays.write(parameters[name], block.weight_map.to_parameter(name, tensors, experts))

@@ -11,6 +11,7 @@ from .._paddle.layers import state_of
 from .._paddle.tensors import has_values
 from ..experts.adapter import LoraAdapter
 from ..experts.fused import Experts
+from ..experts.quantized import QuantizedExperts
 from ..routing.options import RouterOptions, renormalizes
 from ..routing.router import Router
 from .block import Block
@@ -30,6 +31,11 @@ class Replacement:
     def __init__(self, source: ModelFiles, layer: int, moe: nn.Layer) -> None:
         self._label = f"blocks[{layer!r}]"
         router, experts = getattr(moe, "router", None), getattr(moe, "experts", None)
+        if any(isinstance(part, QuantizedExperts) for part in (experts, _shared_expert(moe))):
+            raise ValueError(
+                f"{self._label} is quantised, and only float weights can be exported: load it "
+                "without keep_quantized, or export it before quantize"
+            )
         if type(router) is not Router or type(experts) is not Experts:
             raise TypeError(
                 f"{self._label} must be an MoE with the built-in router and experts, got a "
@@ -87,6 +93,10 @@ class Replacement:
             self._block.require_shapes(self._state)
         except ValueError as error:
             raise ValueError(f"{error} to take {self._label}") from None
+
+
+def _shared_expert(moe: nn.Layer) -> nn.Layer | None:
+    return getattr(getattr(moe, "shared", None), "expert", None)
 
 
 def _describe(
