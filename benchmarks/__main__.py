@@ -10,7 +10,19 @@ from pathlib import Path
 
 import paddle
 
-from . import crowding, exchange, fp8, layers, link, loop, options, placement, routing, variants
+from . import (
+    crowding,
+    exchange,
+    fp8,
+    layers,
+    link,
+    loop,
+    options,
+    placement,
+    quantized,
+    routing,
+    variants,
+)
 from .shapes import SHAPES, STANDING
 
 SECTIONS = (
@@ -20,6 +32,7 @@ SECTIONS = (
     "loop",
     "variants",
     "fp8",
+    "quantized",
     "options",
     "routing",
     "placement",
@@ -75,6 +88,8 @@ def main() -> None:
         variants.report(arguments.shapes, arguments.routing, "dense" in arguments.peers)
     if "fp8" in arguments.sections:
         fp8.report(arguments.shapes)
+    if "quantized" in arguments.sections:
+        quantized.report()
     if "options" in arguments.sections:
         options.report()
     if "exchange" in arguments.sections:
