@@ -148,6 +148,9 @@ def forward_inputs(router: RouterArguments, mask: Tensor | None) -> dict[str, Te
     if mask is not None:
         require_tensors(mask=mask)
         mask = mask if dtype_name(mask) == "bool" else mask.detach().astype("bool")
-    # In a backward pass, `recompute` is repeating a call that was counted.
-    tally = None if router.tally is None or in_backward() else router.tally
+    tally = router.tally
+    if tally is not None and in_backward():
+        # `recompute` is repeating a call that was counted. Without any tally, the operator would
+        # keep smaller tensors than it did then.
+        tally = paddle.zeros_like(tally)
     return {"SelectionBias": router.selection_bias, "Mask": mask, "Tally": tally}

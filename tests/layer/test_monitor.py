@@ -93,10 +93,15 @@ def test_the_picture_takes_any_names_and_sizes(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["reentrant", "hooks"])
-def test_no_repeat_is_counted_among_several_recomputed_calls(how):
-    moe, x = MoE(8, 4, 4, 2), paddle.randn([5, 8])
-    monitor, x.stop_gradient = RoutingMonitor(moe), False
-    for _ in range(3):
-        x = recomputed(how, moe, x)
-    x.sum().backward()
-    assert monitor.read()["router"].tokens == 15
+@pytest.mark.parametrize("options", [{}, {"capacity_factor": 4.0}], ids=["one operator", "two"])
+def test_no_repeat_is_counted_among_several_recomputed_calls(device, how, options):
+    moe, values = MoE(8, 4, 4, 2, router=RouterOptions(**options)), paddle.randn([5, 8])
+    monitor, gradients = RoutingMonitor(moe), []
+    for way in (how, ""):
+        hidden = x = to_tensor(values.numpy(), "float32", trainable=True)
+        for _ in range(3):
+            hidden = recomputed(way, moe, hidden)
+        hidden.sum().backward()
+        gradients.append(x.grad.tolist())
+        assert monitor.read()["router"].tokens == 15
+    assert gradients[0] == gradients[1]
