@@ -22,6 +22,7 @@ from ..ops.precision import as_computed, widened
 from ..ops.ranks import GroupOperator
 from .all_to_all import AllToAllDispatcher
 from .dispatcher import Batch, Dispatcher
+from .fixed_size import FixedSize
 from .placement import Placement
 
 # Where the phases start, as shares of a rank's experts. Nothing hides the first one's dispatch or
@@ -40,14 +41,11 @@ class PipelinedDispatcher(Dispatcher):
     """`start` sends the tokens off, and the experts' operator takes them from there.
 
     A traced call goes through an `AllToAllDispatcher` instead, and so do its peers' calls.
-
-    Attributes:
-        max_tokens: The size of the fixed-size exchange, or None to exchange the counts.
     """
 
     def __init__(self, placement: Placement, d_hidden: int) -> None:
         self.placement, self.d_hidden = placement, d_hidden
-        self.max_tokens: int | None = None
+        self._fixed: FixedSize | None = None
         self._in_series = AllToAllDispatcher(placement, d_hidden)
         self._digest = native.digest_of(placement.expert_ranks + placement.local_ids)
         counts = np.bincount(placement.expert_ranks).tolist()
@@ -56,7 +54,11 @@ class PipelinedDispatcher(Dispatcher):
         homes = zip(placement.expert_ranks, placement.local_ids, strict=True)
         self._phases = [bisect.bisect(starts[rank], local_id) - 1 for rank, local_id in homes]
         self._tables: dict[str, Tensor] = {}
-        self._calls = 0
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The size of the fixed-size exchange, or None if the counts are exchanged."""
+        return self._fixed.max_tokens if self._fixed else None
 
     def start(self, batch: Batch, weights: tuple[Tensor | None, ...] = ()) -> Batch:
         """Send the tokens off. Without `max_tokens`, that first waits for the peers' counts."""
@@ -79,7 +81,7 @@ class PipelinedDispatcher(Dispatcher):
 
     def limit_tokens(self, max_tokens: int | None, place: Any) -> None:
         """Set `max_tokens`, for experts that are on `place`."""
-        self.max_tokens, self._calls = max_tokens, 0
+        self._fixed = FixedSize(max_tokens, self.placement.ranks) if max_tokens else None
         self._table_on(place)  # A CUDA graph could not capture its upload.
 
     def _start_pipeline(self, batch: Batch, weights: tuple[Tensor | None, ...]) -> Batch | None:
@@ -89,7 +91,6 @@ class PipelinedDispatcher(Dispatcher):
         x, scores = as_computed(x), widened(scores, x)
         given = [tensor for tensor in weights if tensor is not None]
         records = paddle.is_grad_enabled()
-        self._calls = (self._calls + 1) % 2**31
         outputs = _START(
             self.placement.ranks.id,
             X=x,
@@ -97,7 +98,7 @@ class PipelinedDispatcher(Dispatcher):
             Ids=ids,
             Table=self._table_on(given[0].place),
             layer=self._in_series.layer,
-            call=self._calls,
+            call=self._fixed.admit(x, ids, batch.in_fp8) if self._fixed else 0,
             digest=self._digest,
             d_hidden=self.d_hidden,
             max_tokens=self.max_tokens or 0,

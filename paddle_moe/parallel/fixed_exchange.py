@@ -21,7 +21,8 @@ _MOST_TOKENS = 2**20
 def limit_tokens(model: nn.Layer, max_tokens: int | None) -> None:
     """Give the spread layers an exchange of fixed size, with which they never wait for the device.
 
-    They can then be captured in a CUDA graph. Every rank of their groups must make this call.
+    After one call, in which the ranks compare their tokens' type and `top_k`, they can be captured
+    in a CUDA graph. Every rank of their groups must make this call.
     Layers that are not spread have no exchange, and stay as they are.
 
     Args:

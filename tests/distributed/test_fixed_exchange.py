@@ -66,6 +66,24 @@ def refusals(_backend, group):
     assert moe(paddle.ones([5, 8])).shape == [5, 8]
 
 
+def rows_of_another_form(_backend, group):
+    experts = MoE(8, 8, 6, 2, ep_group=group).experts
+    parallel.limit_tokens(experts, 4)
+
+    def call(top_k):
+        return experts(
+            paddle.ones([3, 8]), paddle.ones([3, top_k], "int64"), paddle.ones([3, top_k])
+        )
+
+    with pytest.raises(ValueError, match="top_k = 1, but its rank 2 sends .* top_k = 2"):
+        call(1 + group.rank // 2)
+    y = call(1).numpy()
+    with pytest.raises(ValueError, match="call limit_tokens again"):
+        call(2)
+    parallel.limit_tokens(experts, 4)
+    assert_close(call(2), 2 * y, 1e-6)
+
+
 def ranks_in_different_layers_get_nan(_backend, group):
     layers = nn.LayerList([MoE(8, 8, 6, 2, ep_group=group) for _ in range(2)])
     parallel.limit_tokens(layers, 4)
@@ -86,6 +104,7 @@ def in_every_way(backend):
         one_expert_gets_every_slot,
         too_many_tokens,
         refusals,
+        rows_of_another_form,
         ranks_in_different_layers_get_nan,
     ):
         check(backend, group)
