@@ -66,11 +66,20 @@ def fp8(matrix, block_rows=1):
     return (np.round(blocks / spacing) * spacing).reshape(rows, width)
 
 
-def experts(x, ids, scores, weights, y_grad, activation, precision=None, travels=False):
+def bfloat16(values):
+    """Rounded to eight bits, with ties to even."""
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.round(fraction * 256), exponent - 8)
+
+
+def experts(
+    x, ids, scores, weights, y_grad, activation, precision=None, travels=False, held=np.asarray
+):
     """The output, as "y", and the gradient of each input and weight under its name.
 
     With "fp8", all products but the weights' gradients round their operands. If the tokens travel,
-    nothing sees them or their gradients unrounded.
+    nothing sees them or their gradients unrounded. `held` rounds each value that leads to a cast,
+    where a GPU does: a small change there can move the cast's result by an eighth.
     """
     cast = fp8 if precision == "fp8" else lambda matrix, block_rows=1: matrix
     if travels:
@@ -83,16 +92,17 @@ def experts(x, ids, scores, weights, y_grad, activation, precision=None, travels
         score = scores[token, choice][:, None]
         up, down = cast(up, 128), cast(down, 128)
         down_bias = weights["down_bias"][e] if "down_bias" in weights else 0
-        h = cast(x[token]) @ up + (weights["up_bias"][e] if "up_bias" in weights else 0)
+        up_bias = weights["up_bias"][e] if "up_bias" in weights else 0
+        h = held(held(cast(x[token]) @ up) + up_bias)
         gate, linear = np.split(h, 2, axis=1) if gated else (h, 1)
         value, slope = curve(activation, gate)
         linear_slope = 1
         if activation == "clamped_swiglu":
             linear, linear_slope = np.clip(linear, -7, 7) + 1, np.abs(linear) <= 7
-        rows = cast(value * linear) @ down + down_bias
+        rows = cast(held(value * linear)) @ down + down_bias
         np.add.at(out["y"], token, score * rows)
 
-        rows_grad, unscored_grad = score * y_grad[token], cast(y_grad[token]) @ down.T
+        rows_grad, unscored_grad = score * y_grad[token], held(cast(y_grad[token]) @ down.T)
         out["scores"][token, choice] = np.sum(y_grad[token] * rows, axis=1)
         if precision:  # The operands that are rounded are those of the backward pass.
             through_down = np.sum(unscored_grad * value * linear, axis=1)
@@ -101,7 +111,7 @@ def experts(x, ids, scores, weights, y_grad, activation, precision=None, travels
         h_grad = activated_grad * linear * slope
         if gated:
             h_grad = np.hstack([h_grad, activated_grad * value * linear_slope])
-        np.add.at(out["x"], token, cast(h_grad) @ up.T)
+        np.add.at(out["x"], token, cast(held(h_grad)) @ up.T)
         out["up_weight"][e] = x[token].T @ h_grad
         out["down_weight"][e] = (value * linear).T @ rows_grad
         if "up_bias" in weights:

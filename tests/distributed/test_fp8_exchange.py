@@ -3,7 +3,7 @@
 import paddle.distributed as dist
 import pytest
 from support import assert_close
-from support.fp8 import FP8_TOLERANCES, fp8_backends
+from support.fp8 import expected_in_fp8, fp8_backends
 from support.ranks import on_ranks
 from support.spread import spread_case
 
@@ -14,8 +14,7 @@ TOKENS = [70, 0, 37]
 
 
 def check_step(own, whole, rows, experts):
-    expected, results = whole.expected(precision="fp8", travels=True), own.step()
-    tolerance = FP8_TOLERANCES[own.backend.dtype]
+    (expected, tolerance), results = expected_in_fp8(whole, travels=True), own.step()
     dist.all_reduce(router_grad := results.pop("router").astype("float32"))
     assert_close(router_grad, expected["router"], max(tolerance, 1e-6), "router")
     if rows.start == rows.stop:

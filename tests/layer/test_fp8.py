@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from paddle.device.cuda.graphs import CUDAGraph
 from paddle.distributed.fleet.utils import recompute
 from support import Backend, Case, assert_close, to_float64, to_tensor
-from support.fp8 import FP8_TOLERANCES, fp8_backends, vary_scales
+from support.fp8 import expected_in_fp8, fp8_backends, vary_scales
 
 import reference
 from paddle_moe import Experts, MoE, add_lora, keep_fp8_weights
@@ -38,8 +38,7 @@ def fp8_case(backend, tokens, sizes, **kwargs):
 
 
 def check(case, results, **overrides):
-    expected = case.expected(precision="fp8", **overrides)
-    case.check(results, expected, FP8_TOLERANCES[case.backend.dtype])
+    case.check(results, *expected_in_fp8(case, **overrides))
 
 
 def as_arrays(results):
@@ -59,7 +58,7 @@ def test_output_and_gradients(backends, activation, bias):
         results = case.step()
         check(case, results)
         with pytest.raises(AssertionError):  # The tolerance tells FP8 from its absence.
-            assert_close(results["y"], case.expected()["y"], 2 * FP8_TOLERANCES["bfloat16"])
+            assert_close(results["y"], case.expected()["y"], 4e-2)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,23 @@
 import paddle
 import pytest
 
+import reference
 from paddle_moe._paddle import arrays
 
 from . import Backend, to_float64
 
-# bfloat16's rounding of 2^-9 decides some of FP8's, of 2^-4. That adds their geometric mean,
-# 1.1e-2, and the input's gradient meets it twice. Without FP8's rounding, a reference is 6e-2 away.
-FP8_TOLERANCES = {"float64": 1e-12, "bfloat16": 2e-2}
+
+def expected_in_fp8(case, **overrides):
+    """The reference's results, and the tolerance. Without FP8's rounding they are 6e-2 away.
+
+    One bfloat16 in 16 is a tie between two FP8 values, so its own rounding decides many casts. The
+    reference follows a GPU's. The CPU has sums in float32 where a GPU has rounded them.
+    """
+    backend = case.backend
+    if backend.device == "gpu":
+        overrides["held"] = reference.bfloat16
+    tolerance = 2e-2 if backend == Backend("cpu", "bfloat16") else backend.tolerance
+    return case.expected(precision="fp8", **overrides), tolerance
 
 
 def fp8_backends(device):
