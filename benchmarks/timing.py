@@ -33,6 +33,13 @@ def long_turn_ratio(step: Step, baseline: Step, synchronize: Step) -> float:
     return median_ratio(step, baseline, synchronize, turns=6, turn_ms=250)
 
 
+def settled_ms(step: Step, synchronize: Step) -> float:
+    """Return the time of one call, once the card's clock has had a while to follow its power."""
+    calls = _calls_per_batch(step, synchronize, 2, 60)
+    _batch_ms(step, synchronize, calls)
+    return _batch_ms(step, synchronize, 2 * calls)
+
+
 def _calls_per_batch(step: Step, synchronize: Step, min_calls: int, min_ms: int) -> int:
     step()
     return max(min_calls, math.ceil(min_ms / _batch_ms(step, synchronize, min_calls)))
