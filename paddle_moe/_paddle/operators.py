@@ -78,7 +78,8 @@ def _append_legacy_op(name: str, inputs: Sequence[Any], attributes: Sequence[Any
 
 def _with_gradient(variable: Tensor) -> Tensor:
     # A legacy gradient operator fails unless each of its results has a variable to go to.
-    if not variable.stop_gradient or "float" not in dtype_name(variable):
+    is_weight = dtype_name(variable) in ("int8", "uint8")  # A quantised one.
+    if not variable.stop_gradient or not (is_weight or "float" in dtype_name(variable)):
         return variable
     stand_in = variable.detach() if variable.persistable else paddle.assign(variable)
     stand_in.stop_gradient = stand_in.persistable = False

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import sys
 
 import numpy as np
 import paddle
@@ -281,6 +282,9 @@ def test_a_shared_expert_and_earlier_adapters():
     assert_close(moe.shared(to_tensor(x), None), expected["y"], 1e-5)
 
 
+@pytest.mark.skipif(
+    paddle.__version__.startswith("2.") and sys.version_info >= (3, 12), reason="no bytecode tracer"
+)
 def test_a_trace_follows_or_warns():
     moe, x = MoE(64, 64, 2, 1), paddle.randn([5, 64])
     traced = paddle.jit.to_static(lambda x: moe(x), full_graph=False)

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from support import assert_close, to_tensor
 from support.ranks import on_ranks
 
-from paddle_moe import MoE, export_pretrained
+from paddle_moe import MoE, export_pretrained, quantize
 from paddle_moe.pretrained.families import FAMILIES
 
 pytestmark = pytest.mark.skipif(
@@ -53,9 +53,18 @@ def test_outputs_and_input_gradients(models, form, device):
 @pytest.mark.huge
 def test_real_weights_on_real_hidden_states(tmp_path):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    run_transformers("record", tmp_path, name)
+    run_transformers("record", tmp_path, name, "0", "11", "17", "23")
     for layer in (0, 11, 23):
         assert_matches(MoE.from_pretrained(name, layer), tmp_path / f"{layer}.npz")
+    recorded = np.load(tmp_path / "17.npz")
+    for format, plainly_rounded in {
+        "int8": 0.013,
+        "fp8": 0.038,
+        "mxfp4": 0.17,
+        "int4": 0.19,
+    }.items():
+        moe = quantize(MoE.from_pretrained(name, 17), format)
+        assert_close(moe(to_tensor(recorded["x"])), recorded["y"], plainly_rounded, format)
 
 
 def load_from_own_folder(folders):

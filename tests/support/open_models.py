@@ -2,7 +2,7 @@
 of the one that is tested:
 
     python open_models.py write FOLDER           tiny random models, and what their blocks compute
-    python open_models.py record FOLDER HUB_NAME what some blocks of a real model compute
+    python open_models.py record FOLDER NAME N.. what blocks N.. of a real model compute
     python open_models.py logits SOURCES EXPORTS what exported models compute, and what they should
 """
 
@@ -230,11 +230,11 @@ def write_all(folder):
     write_mxfp4(folder / "mxfp4")
 
 
-def record_real(folder, hub_name):
+def record_real(folder, hub_name, *layers):
     model = transformers.AutoModelForCausalLM.from_pretrained(hub_name, dtype=torch.float32)
     text = transformers.AutoTokenizer.from_pretrained(hub_name)(__doc__, return_tensors="pt")
-    inputs, last = {}, model.config.num_hidden_layers - 1
-    for layer in (0, last // 2, last):
+    inputs = {}
+    for layer in map(int, layers):
         block_of(model, layer).register_forward_pre_hook(
             lambda _, arguments, layer=layer: inputs.update({layer: arguments[0]})
         )
