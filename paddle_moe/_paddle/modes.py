@@ -60,6 +60,11 @@ def is_traced() -> bool:
     return in_sot() or not paddle.in_dynamic_mode()
 
 
+def is_captured() -> bool:
+    """Say whether a CUDA graph is being captured."""
+    return bool(core.is_cuda_graph_capturing())
+
+
 def in_backward() -> bool:
     """Say whether this is called from within a backward pass, as `recompute` does."""
     # Paddle 3 has a flag for it, which the end of the first nested pass clears for the outer one.

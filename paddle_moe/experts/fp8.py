@@ -16,7 +16,8 @@ def keep_fp8_weights(model: nn.Layer) -> Iterator[None]:
 
     Put it around the micro-batches of one optimizer step, or around an evaluation, and change no
     weights inside it. If you do, they are cast again as soon as Paddle counts the write, or one of
-    a sample of the values differs. The copies are freed when the block ends.
+    a sample of the values differs. The copies are freed when the block ends. A CUDA graph
+    does not share them: it casts in every replay.
 
     Args:
         model: A whole model, or one layer. Layers without `precision="fp8"` are left alone.

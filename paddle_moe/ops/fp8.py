@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from .._paddle.modes import is_captured
 from ..checks import require_choice
 from .operator import Operator
 
@@ -44,7 +45,8 @@ class Fp8Copies:
     ) -> Tensor:
         """Return the copies of the operands "Up" and "Down", whose parameters have `versions`."""
         x, up, down = operands["X"], operands["Up"], operands["Down"]
-        is_kept = self._keepers > 0
+        # A graph may be replayed after the kept copies have been freed.
+        is_kept = self._keepers > 0 and not is_captured()
         # The first pass of `recompute` records nothing, and yet a backward pass follows.
         with_backward = paddle.is_grad_enabled() or (is_kept and trains)
         given = {"X": x, "Up": up, "Down": down, "activation": activation, "is_kept": is_kept}

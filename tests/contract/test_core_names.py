@@ -5,6 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.base import core, framework, unique_name
+from paddle.device.cuda.graphs import CUDAGraph
 from support import static_program
 from support.contracts import contract
 from support.routers import recomputed
@@ -45,6 +46,18 @@ def plus_one_if_simulated(x):
 def test_the_bytecode_tracer_is_told_from_dygraph():
     assert plus_one_if_simulated(paddle.ones([1])).item() == 1
     assert paddle.jit.to_static(plus_one_if_simulated, full_graph=False)(paddle.ones([1])) == 2
+
+
+@contract("is_cuda_graph_capturing")
+def test_a_capture_is_seen(device):
+    assert not modes.is_captured()
+    if device == "gpu":
+        graph = CUDAGraph()
+        graph.capture_begin()
+        seen = modes.is_captured()
+        graph.capture_end()
+        graph.reset()
+        assert seen
 
 
 @contract("in_dynamic_or_pir_mode", "Value", "OpResult", "Variable")

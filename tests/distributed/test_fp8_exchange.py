@@ -1,13 +1,16 @@
 """FP8 experts that are spread over ranks, whose tokens travel in FP8."""
 
+import paddle
 import paddle.distributed as dist
 import pytest
-from support import assert_close
+from numpy.testing import assert_array_equal
+from support import assert_close, to_float64
 from support.fp8 import expected_in_fp8, fp8_backends
 from support.ranks import on_ranks
 from support.spread import spread_case
+from support.training import pretend_busy
 
-from paddle_moe import parallel
+from paddle_moe import keep_fp8_weights, parallel
 from paddle_moe.ops.library import native
 
 TOKENS = [70, 0, 37]
@@ -51,11 +54,45 @@ def ranks_must_agree(backend, group):
         own.step()
 
 
-def in_every_way(backend):
+def kept_weights_follow(backend, group, folder):
+    own, whole, rows, _ = spread_case(backend, [9] * 3, group, (128, 128, 6, 2), precision="fp8")
+    model = parallel.add_spares(own.moe, 1)
+    optimizer = parallel.prepare(model, paddle.optimizer.SGD(0.1, parameters=model.parameters()))
+
+    def output():
+        return to_float64(model(own.x))
+
+    def rebalance():
+        pretend_busy(model, 3)
+        parallel.rebalance(model, optimizer)
+        assert len(model.experts.placement.copies[3]) > 1
+        expected, tolerance = expected_in_fp8(whole, travels=True)
+        assert_close(output(), expected["y"][rows], tolerance)
+        parallel.save_checkpoint(folder, model)
+
+    def train():
+        own.backward(model(own.x))
+        optimizer.step()
+
+    def broadcast():
+        dist.broadcast(model.experts.down_weight, 0)
+
+    for change in (rebalance, train, broadcast, lambda: parallel.load_checkpoint(folder, model)):
+        with keep_fp8_weights(model):
+            before = output()
+            change()
+            kept = output()
+        assert_array_equal(kept, output())
+        assert change is rebalance or (kept != before).any()
+
+
+def in_every_way(backend, folder):
     group = dist.init_parallel_env()
     for check in (with_either_exchange, fewer_bytes_travel, ranks_must_agree):
         check(backend, group)
+    if backend.device == "cpu":
+        kept_weights_follow(backend, group, folder)
 
 
-def test_on_three_ranks(device):
-    on_ranks(3, in_every_way, fp8_backends(device)[0], device=device)
+def test_on_three_ranks(device, tmp_path):
+    on_ranks(3, in_every_way, fp8_backends(device)[0], tmp_path / "saved", device=device)

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from paddle.device.cuda.graphs import CUDAGraph
 from paddle.distributed.fleet.utils import recompute
-from support import Backend, Case, assert_close, to_float64, to_tensor
+from support import Backend, Case, assert_close, parameters_of, to_float64, to_tensor
 from support.fp8 import expected_in_fp8, fp8_backends, vary_scales
 
 import reference
@@ -119,6 +119,30 @@ def test_backward_without_the_pre_activation(case):
     trained = as_arrays(case.step())
     case.moe.eval()
     assert_same(case.step(), trained)
+
+
+def test_main_grad_gets_the_sum(case):
+    weights = {name: case.parameters[name] for name in ("up_weight", "down_weight")}
+    for weight in weights.values():
+        weight.main_grad = None
+    with keep_fp8_weights(case.moe):
+        for _ in range(2):
+            case.backward(case.moe(case.x))
+    expected, tolerance = expected_in_fp8(case)
+    for name, weight in weights.items():
+        assert_close(weight.main_grad, 2 * expected[name], tolerance, name)
+
+
+def test_auto_cast_gives_float32_weights_the_same_bits(gpu):
+    case = fp8_case(fp8_backends("gpu")[0], 60, SMALL)
+    expected = as_arrays(case.step())
+    wide = MoE(*SMALL, precision="fp8")
+    for name, parameter in parameters_of(wide).items():
+        arrays.write(parameter, to_float64(case.parameters[name]))
+    with paddle.amp.auto_cast(dtype="bfloat16"):
+        y = wide(case.x)
+    case.backward(y)
+    assert_same({"y": y, "up_weight": wide.experts.up_weight.grad}, expected)
 
 
 def test_balance_loss_with_the_router_apart(backends):
@@ -232,7 +256,7 @@ def test_a_copy_of_a_layer_keeps_nothing(casts):
     assert moe.state_dict().keys() == MoE(*SMALL).state_dict().keys()
 
 
-def test_a_cuda_graph_follows_the_weights(gpu):
+def test_a_cuda_graph_follows_the_weights_and_outlives_the_kept_ones(gpu):
     """A capture fails if anything waits for the device, so this also shows that nothing does."""
     case = fp8_case(Backend("gpu", "bfloat16"), 300, SMALL, bias=True)
     with keep_fp8_weights(case.moe):
@@ -243,10 +267,14 @@ def test_a_cuda_graph_follows_the_weights(gpu):
             results = case.step()
         finally:
             graph.capture_end()
-        change_unseen(case, np.s_[3, :, :])
         graph.replay()
-        check(case, results)
-        graph.reset()
+        before = to_float64(results["y"])
+    change_unseen(case, (2, 77, 31))  # Not in the sample.
+    graph.replay()
+    assert (to_float64(results["y"]) != before).any()
+    replayed = as_arrays(results)
+    assert_same(case.step(), replayed)
+    graph.reset()
 
 
 @pytest.mark.parametrize(
