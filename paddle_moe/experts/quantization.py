@@ -31,7 +31,7 @@ def quantize(model: Model, format: str) -> Model:
     Args:
         model: A whole model, or one layer. The experts' widths must be multiples of 64. If it
             raises, nothing has changed.
-        format: "fp8", "int8", "int4" or "mxfp4".
+        format: "fp8", "int8", "int4" or "mxfp4". docs/quantization.md compares them.
     """
     require_choice("format", format, tuple(FORMATS))
     banks = banks_to_change(model, "quantize")

@@ -1,4 +1,4 @@
-"""Quantised weights in float64, read one by one as docs/quantization.md describes them."""
+"""Quantised weights in float64, read one by one as kernels/quantized.h describes them."""
 
 import numpy as np
 
