@@ -10,6 +10,7 @@ import paddle
 from numpy.typing import ArrayLike
 from paddle import Tensor, nn
 
+from ._paddle.fleet import is_pipeline_stage
 from ._paddle.tensors import beside, dtype_name
 from .adapters.gates import BaseGate
 from .checks import require_layer
@@ -84,7 +85,7 @@ def _routers_of(model: nn.Layer) -> dict[str, Router]:
             )
     # One expert leaves no choice, as behind the shared expert's gate.
     routers = {n: r for n, r in layers.items() if isinstance(r, Router) and r.num_experts > 1}
-    if not routers:
+    if not (routers or is_pipeline_stage(model)):
         raise ValueError("model has no Router that chooses among several experts")
     return routers
 

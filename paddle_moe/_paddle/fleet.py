@@ -71,6 +71,13 @@ def find_wrapper(kind: type | tuple[type, ...], model: nn.Layer) -> Any:
     return next((layer for layer in model_wrappers(model) if isinstance(layer, kind)), None)
 
 
+def is_pipeline_stage(model: nn.Layer) -> bool:
+    """Say whether it is one of several stages, and so may lack a kind of layer that others have."""
+    hybrid = hybrid_group()
+    has_stages = hybrid is not None and hybrid.get_pipe_parallel_world_size() > 1
+    return has_stages and find_wrapper(PipelineLayer, model) is not None
+
+
 def bypasses_step(optimizer: Any) -> bool:
     """Say whether a wrapper applies the plain optimizer's rule itself, never calling its `step`."""
     inner = vars(optimizer).get("_inner_opt")

@@ -131,6 +131,11 @@ def sublayer(layer: nn.Layer, name: str) -> nn.Layer:
     return layer._sub_layers[name] if name in layer._sub_layers else getattr(layer, name)
 
 
+def children_of(layer: nn.Layer) -> dict[str, nn.Layer]:
+    """Return them by name. `named_children` leaves out a second name for the same one."""
+    return {name: child for name, child in layer._sub_layers.items() if child is not None}
+
+
 def runs_only(layer: nn.Layer, forward: Callable[..., Any]) -> bool:
     """Say whether a call of `layer` would run the function `forward`, and nothing else."""
     if len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) > 0:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import paddle
 from paddle import nn
 
+from .._paddle.fleet import hybrid_group, is_pipeline_stage
 from .._paddle.tensors import has_values
 from ..checks import require_count, require_factor
 from ..ops.library import native
@@ -34,6 +35,11 @@ def add_lora(model: Model, rank: int = 8, *, scale: float = 1.0) -> Model:
     if require_factor("scale", scale) == 0:
         raise ValueError("scale must be positive, got 0")
     banks = banks_to_change(model, "add_lora")
+    if not banks and hybrid_group().get_stage_id() == 0:
+        raise ValueError(
+            "model is a pipeline's first stage and has no experts. Frozen whole, it would wait for "
+            "good for a gradient: cut the stages anew, or leave a parameter of this one trainable"
+        )
     for name, bank in banks.items():
         _require_adaptable(name, bank, rank)
 
@@ -53,7 +59,7 @@ def merge_lora(model: Model) -> Model:
     """
     banks = banks_within(model, "merge_lora")
     adapted = {name: bank for name, bank in banks.items() if getattr(bank, "up_lora", None)}
-    if not adapted:
+    if not adapted and (banks or not is_pipeline_stage(model)):
         raise ValueError("model has no adapters: add_lora adds them")
     require_unshared(banks)
     for name, bank in adapted.items():

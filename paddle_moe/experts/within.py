@@ -5,7 +5,8 @@ from __future__ import annotations
 import paddle
 from paddle import nn
 
-from .._paddle.fleet import model_wrappers
+from .._paddle.fleet import is_pipeline_stage, model_wrappers
+from .._paddle.group_sharded import slice_of
 from ..checks import require_layer
 from .bank import ExpertBank
 from .fused import Experts
@@ -17,7 +18,14 @@ def banks_within(model: nn.Layer, function: str) -> dict[str, ExpertBank]:
     if not paddle.in_dynamic_mode():
         raise RuntimeError(f"{function} must be called in dygraph mode; to_static then works")
     layers = model.named_sublayers("model", include_self=True)
-    return {name: layer for name, layer in layers if isinstance(layer, ExpertBank)}
+    banks = {name: layer for name, layer in layers if isinstance(layer, ExpertBank)}
+    for name, bank in banks.items():
+        if any(map(slice_of, bank.parameters())):
+            raise ValueError(
+                f"sharding stage 3 has cut the weights of {name}, so {function} cannot change "
+                "them: call it on a model that is not sharded, which load_checkpoint can fill"
+            )
+    return banks
 
 
 def banks_to_change(model: nn.Layer, function: str) -> dict[str, ExpertBank]:
@@ -28,7 +36,7 @@ def banks_to_change(model: nn.Layer, function: str) -> dict[str, ExpertBank]:
             f"model is wrapped in {type(model).__name__}, which would not see new parameters: "
             f"call {function} first"
         )
-    if not banks:
+    if not (banks or is_pipeline_stage(model)):
         raise ValueError(f"model, a {type(model).__name__}, has no paddle_moe.Experts within it")
     require_unshared(banks)
     return banks

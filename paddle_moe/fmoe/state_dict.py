@@ -57,6 +57,9 @@ def load_fastmoe_state_dict(model: nn.Layer, state_dicts: State | Sequence[State
 
 
 def _of_experts(moe: FMoE, prefix: str, key: str, states: list[State]) -> Array:
+    placement = getattr(moe.experts, "placement", moe.placement)
+    if placement.has_spares or not placement.is_in_order:
+        raise ValueError(f"{prefix[:-1]} have spares or have moved: load the model before that")
     name = key.removeprefix(prefix)
     index, _, rest = name.partition(".")
     is_listed = index.isdigit()

@@ -11,7 +11,7 @@ from paddle.nn import functional
 from .._paddle.fleet import Group
 from .._paddle.layers import is_approximate
 from ..checks import require_tensors
-from ..dispatch.dispatcher import Batch
+from ..dispatch.dispatcher import LOCAL, Batch
 from ..experts import Experts
 from ..experts.in_turn import weighted_sum
 from ..ops.precision import widened
@@ -64,6 +64,7 @@ class FMoETransformerMLP(FMoE):
             self.experts = Experts(*sizes, name, bias=True, ep_group=group)
         else:
             self.experts = _UnfusedExperts(sizes, activation, group)
+        self._dispatcher = LOCAL  # These experts have their own.
         self.mark_parallel_comm(expert_dp_comm)
 
     def forward(self, inp: Tensor) -> Tensor:

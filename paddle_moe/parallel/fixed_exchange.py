@@ -22,8 +22,8 @@ def limit_tokens(model: nn.Layer, max_tokens: int | None) -> None:
     """Give the spread layers an exchange of fixed size, with which they never wait for the device.
 
     After one call, in which the ranks compare their tokens' type and `top_k`, they can be captured
-    in a CUDA graph. Every rank of their groups must make this call.
-    Layers that are not spread have no exchange, and stay as they are.
+    in a CUDA graph. Every rank of their groups must make this call. Layers that are not spread have
+    no exchange, and stay as they are. A capacity and the global balance loss still wait.
 
     Args:
         model: A whole model, or one layer.

@@ -8,7 +8,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
-from .._paddle.fleet import PipelineLayer, model_wrappers
+from .._paddle.fleet import is_pipeline_stage, model_wrappers
 from .._paddle.tensors import has_values
 from ..checks import require_count
 from ..experts.moving import trainer_of
@@ -36,7 +36,7 @@ def add_spares(model: Model, count: int = 1) -> Model:
     banks = movable_experts(model)
     if len(model_wrappers(model)) > 1:
         raise ValueError(f"model is wrapped in {type(model).__name__}: call add_spares first")
-    if not (banks or isinstance(model, PipelineLayer) or dist.get_world_size() == 1):
+    if not (banks or is_pipeline_stage(model) or dist.get_world_size() == 1):
         raise ValueError(NONE_SPREAD)
     for name, bank in banks.items():
         _require_growable(name or "model", bank, count)

@@ -88,7 +88,10 @@ class Replacement:
                 f"{self._label} has {spare[0]}, for which {self._block.name} has no place"
             )
         if empty := [name for name in wanted if not has_values(self._state[name])]:
-            raise ValueError(f"{self._label} has no values in {empty[0]} yet")
+            raise ValueError(
+                f"{self._label} has no values in {empty[0]}, which LazyGuard has not filled or "
+                "sharding stage 3 has cut: load a checkpoint into a whole model, and export that"
+            )
         try:
             self._block.require_shapes(self._state)
         except ValueError as error:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from paddle import nn
 
-from .._paddle.layers import runs_only
-from .._paddle.sublayers import children_of
+from .._paddle.layers import children_of, runs_only
 from ..experts.bank import ExpertBank
 from ..layer import MoE
 from .activations import activation_name, sample_points

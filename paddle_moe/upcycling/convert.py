@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import paddle
 from paddle import Tensor, nn
 
-from .._paddle.fleet import Group, model_wrappers
-from .._paddle.sublayers import children_of
+from .._paddle.fleet import Group, is_pipeline_stage, model_wrappers
+from .._paddle.layers import children_of
 from .._paddle.tensors import dtype_name, has_values
 from ..checks import require_flag, require_layer
 from ..layer import MoE
@@ -91,13 +91,15 @@ def upcycle(
 
 def _chosen_blocks(model: nn.Layer, where: Callable[[str], bool] | None) -> list[DenseBlock]:
     found = list(find_dense(model))
-    if not found:
+    chosen = {id(layer): (name, layer) for name, layer in found if where is None or where(name)}
+    if not chosen and is_pipeline_stage(model):
+        warnings.warn("upcycle has no block to convert in this pipeline stage", stacklevel=3)
+    elif not found:
         raise ValueError(
             "model has no dense feed-forward block: no TransformerEncoderLayer or "
             "TransformerDecoderLayer with one, and no layer with gate_proj, up_proj and down_proj"
         )
-    chosen = {id(layer): (name, layer) for name, layer in found if where is None or where(name)}
-    if not chosen:
+    elif not chosen:
         raise ValueError(f"where chose none of the blocks, whose names are like {found[0][0]!r}")
     blocks = []
     for name, layer in chosen.values():

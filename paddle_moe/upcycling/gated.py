@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import paddle
 from paddle import Tensor, nn
 
-from .._paddle.sublayers import children_of
+from .._paddle.layers import children_of
 from .activations import activation_name, sample_points
 
 _FORMULA = "down_proj(activation(gate_proj(x)) * up_proj(x))"

@@ -18,7 +18,6 @@ from paddle_moe._paddle import (
     operators,
     recompute,
     state_dicts,
-    sublayers,
     tensors,
 )
 
@@ -323,4 +322,4 @@ def test_a_cleared_gradient_can_be_kept_where_it_is():
 @contract("_sub_layers")
 def test_a_layer_lists_a_sublayer_under_each_name():
     inner = nn.Tanh()
-    assert sublayers.children_of(nn.Sequential(inner, inner)) == {"0": inner, "1": inner}
+    assert layers.children_of(nn.Sequential(inner, inner)) == {"0": inner, "1": inner}

@@ -6,7 +6,7 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from paddle.device.cuda.graphs import CUDAGraph
-from support import Backend, assert_close, to_tensor
+from support import Backend, assert_close, to_float64, to_tensor
 from support.ranks import on_ranks
 from support.spread import check_step, spread_case
 
@@ -34,6 +34,18 @@ def one_expert_gets_every_slot(backend, group):
     own.backward(y)
     assert_close(y, expected["y"][rows], backend.tolerance)
     assert_close(own.moe.experts.up_weight.grad, expected["up_weight"][experts], backend.tolerance)
+
+
+def fastmoes_fused_layer(backend, group):
+    paddle.set_default_dtype(backend.dtype)
+    layer = fmoe.FMoETransformerMLP(2, 8, 8, world_size=group.nranks)
+    paddle.set_default_dtype("float32")
+    x = to_tensor(np.random.default_rng(group.rank).normal(size=(LIMIT, 8)), backend.dtype)
+    expected = to_float64(layer(x))
+    parallel.limit_tokens(layer, LIMIT)
+    assert_close(layer(x), expected, backend.tolerance)
+    with pytest.raises(ValueError, match=f"max_tokens = {LIMIT}"):
+        layer(x.tile([2, 1]))
 
 
 def too_many_tokens(backend, group):
@@ -75,7 +87,7 @@ def rows_of_another_form(_backend, group):
             paddle.ones([3, 8]), paddle.ones([3, top_k], "int64"), paddle.ones([3, top_k])
         )
 
-    with pytest.raises(ValueError, match="top_k = 1, but its rank 2 sends .* top_k = 2"):
+    with pytest.raises(ValueError, match=r"top_k = 1, but its rank 2 sends .* top_k = 2"):
         call(1 + group.rank // 2)
     y = call(1).numpy()
     with pytest.raises(ValueError, match="call limit_tokens again"):
@@ -102,6 +114,7 @@ def in_every_way(backend):
     for check in (
         any_batch_within_the_limit,
         one_expert_gets_every_slot,
+        fastmoes_fused_layer,
         too_many_tokens,
         refusals,
         rows_of_another_form,

@@ -13,7 +13,7 @@ from support import assert_close, to_float64
 from support.ranks import on_ranks
 from support.training import Plan, assert_trains_alike, run, train_alone, train_rank
 
-from paddle_moe import MoE, parallel
+from paddle_moe import MoE, SharedExpertOptions, add_lora, merge_lora, parallel, quantize
 from paddle_moe._paddle.tensors import has_values
 
 LEVELS = ("os_g", "p_g_os")
@@ -162,6 +162,15 @@ def stage_three_keeps_slices_and_copes_with_an_idle_layer(x):
         optimizer.step()
 
 
+def weights_that_stage_three_has_cut_stay_as_they_are():
+    moe = MoE(64, 64, 4, 2, ep_group=dist.get_group(0), shared=SharedExpertOptions(64))
+    sharded("p_g_os", add_lora(moe, 2))
+    for change in (merge_lora, add_lora, functools.partial(quantize, format="int8")):
+        with pytest.raises(ValueError, match=r"stage 3 has cut the weights of model.shared.expert"):
+            change(moe)
+    assert moe.experts.up_lora is not None
+
+
 def bad_arguments_are_refused(x):
     def sgd():
         return paddle.optimizer.SGD(parameters=bare.parameters())
@@ -192,6 +201,7 @@ def misuse():
     x = paddle.to_tensor(np.random.default_rng(dist.get_rank()).standard_normal((5, 8), "float32"))
     stage_two_raises_where_fleet_would_skip_a_gradient(x)
     stage_three_keeps_slices_and_copes_with_an_idle_layer(x)
+    weights_that_stage_three_has_cut_stay_as_they_are()
     bad_arguments_are_refused(x)
 
 
