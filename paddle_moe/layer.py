@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ._paddle.fleet import Group
-from ._paddle.layers import is_exactly, runs_only, sublayer
+from ._paddle.layers import runs_only, sublayer
 from ._paddle.tensors import TENSOR_TYPES, is_given
 from .checks import require_tensors
 from .dispatch.dispatcher import LOCAL, Batch, Dispatcher
@@ -232,13 +232,18 @@ def _require_fit(router: nn.Layer, experts: nn.Layer) -> None:
 
 def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
     """Say whether nothing stands between the router's kernels and the experts'."""
-    are_plain = is_exactly(router, Router) and (
-        is_exactly(experts, Experts) or is_exactly(experts, QuantizedExperts)
+    are_plain = type(router) is Router and (
+        type(experts) is Experts or type(experts) is QuantizedExperts
     )
     # The bytecode tracer can compare sizes that vary only within an `if`.
     if not are_plain or router.num_experts > experts.num_experts:
         return False
-    return router.is_one_operator() and not experts.placement.is_spread
+    if experts.placement.is_spread or not router.is_one_operator():
+        return False
+    if runs_only(router, Router.forward) and runs_only(experts, ExpertBank.forward):
+        return True
+    router.tape.note_hooked_call()
+    return False
 
 
 def _steps_of(experts: nn.Layer) -> tuple[Address, Dispatcher, tuple[Tensor | None, ...], Compute]:

@@ -144,13 +144,6 @@ def runs_only(layer: nn.Layer, forward: Callable[..., Any]) -> bool:
     return is_called_plainly and getattr(layer.forward, "__func__", None) is forward
 
 
-def is_exactly(layer: nn.Layer, kind: type[nn.Layer]) -> bool:
-    """Say whether `layer` is of that very class, with no hook and no `forward` of its own."""
-    if type(layer) is not kind or len(layer._forward_pre_hooks) + len(layer._forward_post_hooks):
-        return False
-    return getattr(layer.forward, "__func__", None) is kind.forward
-
-
 def is_approximate(activation: object) -> bool:
     """Say whether this is a GELU layer in its tanh form."""
     return getattr(activation, "_approximate", False) not in (False, "none")

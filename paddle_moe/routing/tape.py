@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from .._paddle.modes import in_backward
+from .._paddle.modes import in_backward, is_traced
 from .._paddle.recompute import Recomputation, recomputations
 from ..checks import require_tensors
 from .first_pass import FirstPass
@@ -89,6 +89,11 @@ class Tape:
             return self.block is not None
         is_replaying = self.block is not None and self.block.forced is not None
         return is_replaying or self._first_pass.has(self._within())
+
+    def note_hooked_call(self) -> None:
+        """Concern a repeat of the next call, whose hooks may have been removed by then."""
+        if not is_traced():
+            self._first_pass.keep(Turn(), self._within())
 
     def take_turn(
         self, x: Tensor, top_k: int, mask: Tensor | None

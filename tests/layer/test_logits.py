@@ -91,6 +91,20 @@ def test_those_of_a_pass_that_records_nothing_refuse_a_gradient():
         seen[0].sum().backward()
 
 
+@pytest.mark.parametrize("part", ["router", "experts"])
+def test_a_hook_may_go_before_its_call_is_repeated(part):
+    moe, gradients = MoE(WIDTH, 4, EXPERTS, 2, router=RouterOptions(return_logits=True)), []
+    for how in ("hooks", "reentrant", ""):
+        x = to_tensor(X, "float32", trainable=True)
+        hook = getattr(moe, part).register_forward_post_hook(lambda *_: None)
+        y = recomputed(how, lambda x: moe(moe(x)), x)
+        hook.remove()
+        recomputed(how, moe, y).square().sum().backward()
+        gradients.append(to_float64(x.grad))
+    for gradient in gradients[:2]:
+        assert_close(gradient, gradients[2], 1e-6)
+
+
 def test_asking_changes_nothing_else_and_the_jitter_is_shared():
     results = []
     for asks in (False, True):
