@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -12,6 +13,21 @@ from paddle.base import core, unique_name
 
 from .modes import in_legacy_program
 from .tensors import adopt_values, has_values
+
+
+@contextmanager
+def with_defaults(dtype: str, device: str | None = None) -> Iterator[None]:
+    """Return a context in which new layers and tensors get this type, and this device if given."""
+    earlier_dtype, earlier_device = paddle.get_default_dtype(), paddle.get_device()
+    try:
+        paddle.set_default_dtype(dtype)
+        if device is not None:
+            paddle.set_device(device)
+        yield
+    finally:
+        paddle.set_default_dtype(earlier_dtype)
+        if device is not None:
+            paddle.set_device(earlier_device)
 
 
 def draw_seed() -> int:

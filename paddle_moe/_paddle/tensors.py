@@ -51,6 +51,11 @@ def mark_as_changed(tensor: Tensor) -> None:
     tensor._bump_inplace_version()
 
 
+def device_of(tensor: Tensor) -> str:
+    """Name a dygraph tensor's device as `paddle.set_device` does."""
+    return f"gpu:{tensor.place.gpu_device_id()}" if tensor.place.is_gpu_place() else "cpu"
+
+
 def beside(other: Tensor, tensor: Tensor) -> Tensor:
     """Return `tensor` on the device of `other`, in dygraph. 2.6's `to` takes no place."""
     place = other.place

@@ -21,8 +21,7 @@ class LocalExperts(ListedExperts):
         self, experts: Iterable[nn.Layer], ranks: Ranks, call: CallExpert = call_plainly
     ) -> None:
         experts = list(experts)
-        group = ranks.group if ranks.size > 1 else None
-        super().__init__(place_experts(len(experts) * ranks.size, group), d_hidden=None)
+        super().__init__(place_experts(len(experts) * ranks.size, ranks.group), d_hidden=None)
         self.key_offset, self._call = self.local_experts[0], call
         for index, expert in enumerate(experts):
             require_layer("an expert", expert)

@@ -12,6 +12,7 @@ import paddle
 
 from .. import MoE
 from .._paddle import arrays
+from .._paddle.initializers import with_defaults
 from ..checks import require_count
 from ..ops.ranks import Ranks
 from . import job, spread_bench
@@ -70,14 +71,8 @@ def _report(arguments: argparse.Namespace, ranks: Ranks) -> None:
 def _build(arguments: argparse.Namespace, dtype: str, ranks: Ranks) -> tuple[MoE, paddle.Tensor]:
     require_count("--tokens", arguments.tokens, (2**31 - 1) // max(1, arguments.top_k))
     sizes = arguments.d_model, arguments.d_hidden, arguments.experts, arguments.top_k
-    ep_group = ranks.group if ranks.size > 1 else None
-    before = paddle.get_default_dtype()
-    paddle.set_default_dtype(dtype)
-    try:
-        with paddle.LazyGuard():
-            moe = MoE(*sizes, arguments.activation, arguments.bias, ep_group)
-    finally:
-        paddle.set_default_dtype(before)
+    with with_defaults(dtype), paddle.LazyGuard():
+        moe = MoE(*sizes, arguments.activation, arguments.bias, ranks.group)
     x = paddle.empty([arguments.tokens, arguments.d_model], dtype)
     noise = np.random.default_rng(0).standard_normal(1_000_003)  # Repeated, which is quick.
     for tensor in (x, *moe.parameters()):

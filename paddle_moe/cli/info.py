@@ -6,9 +6,7 @@ Under paddle.distributed.launch, also check a layer that is spread over the rank
 from __future__ import annotations
 
 import argparse
-import contextlib
 import platform
-from collections.abc import Iterator
 
 import numpy as np
 import paddle
@@ -16,6 +14,7 @@ import paddle
 from .. import MoE, __version__
 from .._paddle import arrays
 from .._paddle.arrays import Array
+from .._paddle.initializers import with_defaults
 from ..ops.collectives import gather_objects
 from ..ops.hardware import cards
 from ..ops.library import native
@@ -59,24 +58,12 @@ def _print_versions() -> None:
         print(f"gpu:{index:<8}{paddle.device.cuda.get_device_name(index)}, sm_{arch}")
 
 
-@contextlib.contextmanager
-def _defaults(device: str, dtype: str) -> Iterator[None]:
-    before = paddle.get_device(), paddle.get_default_dtype()
-    paddle.set_device(device)
-    paddle.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        paddle.set_device(before[0])
-        paddle.set_default_dtype(before[1])
-
-
 def _verdict(passes: bool) -> str:
     return "ok" if passes else "WRONG"
 
 
 def _check(device: str, dtype: str) -> bool:
-    with _defaults(device, dtype):
+    with with_defaults(dtype, device):
         path, errors = _errors(dtype)
     passes = all(error <= _TOLERANCES[dtype] for error in errors)
     print(f"{device:8}{dtype:10}{path:10}{errors[0]:.1e}  {errors[1]:.1e}  {_verdict(passes)}")
@@ -93,7 +80,7 @@ def _list_ranks(ranks: Ranks, passes: bool) -> bool:
 
 
 def _check_spread(ranks: Ranks, dtype: str) -> bool:
-    with _defaults(paddle.get_device(), dtype):
+    with with_defaults(dtype):
         by_rank = gather_objects(spread_check.errors(ranks), ranks)
     output = np.max([errors["output"] for errors in by_rank])  # Python's would pass over a NaN.
     gradients = np.max([e for errors in by_rank for name, e in errors.items() if name != "output"])

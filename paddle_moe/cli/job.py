@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import paddle.distributed as dist
 
 from ..ops.collectives import shake_hands
-from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
+from ..ops.ranks import ALONE, Ranks, world_ranks
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def joined() -> Iterator[Ranks]:
         return
     if not dist.is_initialized():
         dist.init_parallel_env()
-    ranks = ranks_of("the job", world_group())
+    ranks = world_ranks()
     with contextlib.redirect_stdout(io.StringIO() if ranks.rank else sys.stdout):
         yield ranks
     # The launcher ends all ranks once one fails, so none may leave before the report is out.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor, nn
 
-from .._paddle.tensors import dtype_name
+from .._paddle.tensors import device_of, dtype_name
 from ..ops.weights import Weights, is_quantized
 from .codes import TILE
 from .initializer import ExpertUniform
@@ -35,8 +35,7 @@ class LoraAdapter(nn.Layer):
             [count, rank, fan_out], None, dtype, False, nn.initializer.Constant(0)
         )
         self.register_buffer("scale", paddle.full([count, 1, 1], scale, dtype))
-        place = weight.place
-        self.to(device=f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu")
+        self.to(device=device_of(weight))
 
     def added_to(self, weights: Weights) -> Weights:
         """Return the product's operands with this adapter's."""

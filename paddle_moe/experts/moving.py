@@ -16,7 +16,7 @@ from .._paddle.state_dicts import PLACEMENT
 from .._paddle.tensors import dtype_name, has_values, mark_as_changed
 from ..dispatch.placement import Copy, Placement
 from ..ops.collectives import gather_objects
-from ..ops.copies import Peers, Pulls, pull_rows
+from ..ops.copies import Partners, Pulls, pull_rows
 from ..ops.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Trainer(Protocol):
     def before_move(self) -> None:
         """Get ready, or raise ValueError."""
 
-    def kept_for(self, parameter: Tensor) -> tuple[dict[str, Tensor], Peers]:
+    def kept_for(self, parameter: Tensor) -> tuple[dict[str, Tensor], Partners]:
         """Return this rank's state by name, and who keeps that of the other ranks' experts."""
 
 
@@ -101,7 +101,7 @@ def _nearest(sources: list[Copy], target: Copy, turn: int) -> Copy:
 
 class _Cargo(NamedTuple):
     tensor: Tensor
-    peers: Peers
+    peers: Partners
     axis: int = 0  # The one that runs over the experts.
     is_gradient: bool = False
 
@@ -109,7 +109,7 @@ class _Cargo(NamedTuple):
 def _cargo(name: str, experts: StackedExperts) -> dict[str, _Cargo]:
     """Return what this rank holds of them, in an order that all ranks share."""
     ranks = experts.placement.ranks
-    group, trainer, cargo = Peers(ranks, tuple(range(ranks.size))), trainer_of(experts), {}
+    group, trainer, cargo = Partners(ranks, tuple(range(ranks.size))), trainer_of(experts), {}
     for key, tensor in experts.stacks().items():
         if not has_values(tensor):
             raise ValueError(f"{name}.{key} was made under LazyGuard, and has no values yet")

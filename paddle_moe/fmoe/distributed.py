@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 
 from .._paddle.fleet import Group
 from ..checks import require_layer
-from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
+from ..ops.ranks import ALONE, Ranks, ranks_of, world_ranks
 from ..parallel.gradients import gradient_of
 from .layers import FMoE
 
@@ -43,7 +43,7 @@ class DistributedGroupedDataParallel(nn.Layer):
                 "auto_allreduce must be False: call allreduce_gradients after backward"
             )
         self.module = module
-        self._groups = dict.fromkeys(("dp", "gate", "moe", "world"), ranks_of("", world_group()))
+        self._groups = dict.fromkeys(("dp", "gate", "moe", "world"), world_ranks())
         for name, group in kwargs.items():
             if not name.endswith("_group"):
                 raise TypeError(f"unexpected argument {name!r}; a group is given as <tag>_group")

@@ -59,7 +59,7 @@ class FMoETransformerMLP(FMoE):
             raise TypeError(f"activation must be callable, got {activation!r}")
         super().__init__(num_expert, d_model, **kwargs)
         sizes = d_model, d_hidden, num_expert * self.world_size
-        group = self.placement.ranks.group if self.world_size > 1 else None
+        group = self.placement.ranks.group
         if name := _fused_name(activation):
             self.experts = Experts(*sizes, name, bias=True, ep_group=group)
         else:

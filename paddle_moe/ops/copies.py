@@ -42,7 +42,7 @@ class Pulls(NamedTuple):
     cleared: Sequence[int] = ()
 
 
-class Peers(NamedTuple):
+class Partners(NamedTuple):
     """The ranks that `Pulls` mean, by their places in a group."""
 
     ranks: Ranks
@@ -50,7 +50,7 @@ class Peers(NamedTuple):
 
 
 @paddle.no_grad()
-def pull_rows(tensor: Tensor, pulls: Pulls, peers: Peers, axis: int = 0) -> None:
+def pull_rows(tensor: Tensor, pulls: Pulls, peers: Partners, axis: int = 0) -> None:
     """Carry them out in place, where a row is an index along `axis`. Dygraph only."""
     if not any(pulls) or 0 in tensor.shape:
         return

@@ -35,9 +35,9 @@ class Ranks(NamedTuple):
         return len(self.members)
 
     @property
-    def group(self) -> Group:
-        """Paddle's group. There is none for a rank that is alone."""
-        return dist.get_group(self.id)
+    def group(self) -> Group | None:
+        """Paddle's group, or None for a rank that is alone."""
+        return dist.get_group(self.id) if self.size > 1 else None
 
 
 ALONE = Ranks()
@@ -73,6 +73,11 @@ def world_group() -> Group | None:
             "paddle.distributed.init_parallel_env() or fleet.init() first, in dygraph mode"
         )
     return None
+
+
+def world_ranks() -> Ranks:
+    """Describe that group."""
+    return ranks_of("the world", world_group())
 
 
 class GroupOperator:

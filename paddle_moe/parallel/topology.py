@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from .._paddle.fleet import cp_group, hybrid_group, sep_group
 from ..ops.collectives import gather_objects
-from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
+from ..ops.ranks import ALONE, Ranks, ranks_of, world_ranks
 
 Value = TypeVar("Value")
 
@@ -41,7 +41,7 @@ class Topology:
     @classmethod
     def current(cls) -> Topology:
         """Read it from fleet, if that has been started."""
-        world, hybrid = ranks_of("the world", world_group()), hybrid_group()
+        world, hybrid = world_ranks(), hybrid_group()
         if hybrid is None or world.size == 1:
             return cls(world, world)
         segments = ranks_of("the sep group", sep_group(hybrid))

@@ -19,7 +19,7 @@ from ..dispatch.placement import Placement
 from ..experts.moving import set_trainer, summing_copies
 from ..experts.stacked import StackedExperts
 from ..ops.collectives import shake_hands
-from ..ops.copies import Peers, pull_rows
+from ..ops.copies import Partners, pull_rows
 from ..ops.ranks import ALONE
 from .gradients import gradient_of
 from .movable import IS_TIED, tied_parameters
@@ -69,7 +69,7 @@ class ExpertTrainer:
         for rule in self.rules:
             take_up_pending_state(rule)
 
-    def kept_for(self, parameter: Tensor) -> tuple[dict[str, Tensor], Peers]:
+    def kept_for(self, parameter: Tensor) -> tuple[dict[str, Tensor], Partners]:
         if parameter.name in self._tied:  # `rebalance` may have seen only a part of the model.
             raise ValueError(f"{parameter.name} {IS_TIED}")
         if not parameter.stop_gradient and parameter.name not in self._given:
@@ -79,12 +79,12 @@ class ExpertTrainer:
             slots, master = slots_of(rule, parameter)
             slots |= {} if master is None else {"master_weight": master}
             state |= {"inner." * depth + name: slot for name, slot in slots.items()}
-        return state, self._updaters.get(parameter.name, Peers(ALONE, ()))
+        return state, self._updaters.get(parameter.name, Partners(ALONE, ()))
 
 
 def _find_updaters(
     banks: list[StackedExperts], updated: list[Tensor], plan: Plan
-) -> dict[str, Peers]:
+) -> dict[str, Partners]:
     """For each parameter that this rank updates, return who updates the other ranks' parts of it.
 
     Under sharding that is one replica of each, and they need not share an `ep_group`.
@@ -102,7 +102,7 @@ def _find_updaters(
                 members[report[key]] = rank
         is_group = tuple(members) == group.members
         ranks, places = (group, range(group.size)) if is_group else (topology.world, members)
-        updaters[parameter.name] = Peers(ranks, tuple(places))
+        updaters[parameter.name] = Partners(ranks, tuple(places))
     return updaters
 
 

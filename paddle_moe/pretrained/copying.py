@@ -21,7 +21,7 @@ _CHUNK_BYTES = 2**24
 Advance = Callable[[int], object]  # Told of each run of bytes that is done.
 
 
-class Copy:
+class ModelCopy:
     """The copy of `source` in `draft`. Each shard may be written by another rank.
 
     Attributes:
@@ -58,7 +58,7 @@ class Copy:
             _copy_file(self._source.path(name), self._draft.new_file(name))
 
 
-class ExpandedCopy(Copy):
+class ExpandedCopy(ModelCopy):
     """A copy that is no longer quantised. It holds one shard in memory at a time."""
 
     def __init__(self, source: ModelFiles, draft: Draft) -> None:
@@ -77,11 +77,11 @@ class ExpandedCopy(Copy):
         self.shards = Shards(shard_of, draft.path.joinpath)
 
     def weight_for(self, weight: Weight) -> Weight:
-        """As for `Copy`, once the shards are written."""
+        """As for `ModelCopy`, once the shards are written."""
         return Weight(self.shards, weight.key, (weight.key,))
 
     def write_shard(self, name: str, advance: Advance) -> None:
-        """As for `Copy`."""
+        """As for `ModelCopy`."""
         source, tensors = self._source.shards, {}
         for key in (key for key, shard in self.shards.shard_of.items() if shard == name):
             weight = self._weights.get(key)
@@ -93,7 +93,7 @@ class ExpandedCopy(Copy):
         advance(self.source_size(name))
 
     def write_config(self) -> None:
-        """As for `Copy`."""
+        """As for `ModelCopy`."""
         if (name := self._source.index) is not None:
             index = self._source.json(name)
             index["weight_map"] = self.shards.shard_of

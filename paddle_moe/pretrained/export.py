@@ -19,8 +19,8 @@ from tqdm.auto import tqdm
 
 from ..checks import require_flag
 from ..ops.collectives import gather_objects
-from ..ops.ranks import Ranks, ranks_of, world_group
-from .copying import Copy, ExpandedCopy
+from ..ops.ranks import Ranks, world_ranks
+from .copying import ExpandedCopy, ModelCopy
 from .draft import Draft
 from .files import ModelFiles
 from .formats import Weight
@@ -55,7 +55,7 @@ def export_pretrained(
     """
     if not paddle.in_dynamic_mode():
         raise RuntimeError("export_pretrained needs dygraph mode")
-    ranks = ranks_of("the world", world_group())
+    ranks = world_ranks()
     export = _together(ranks, lambda: _Export(ranks, blocks, source, folder, dequantize, progress))
     export.run()
 
@@ -95,7 +95,7 @@ class _Export:
         files = ModelFiles("source", source)
         self._draft = Draft(folder, files)
         self._replacements = {layer: Replacement(files, layer, m) for layer, m in blocks.items()}
-        kind = ExpandedCopy if require_flag("dequantize", dequantize) else Copy
+        kind = ExpandedCopy if require_flag("dequantize", dequantize) else ModelCopy
         self._copy = kind(files, self._draft)
         self._holding = _Holding(
             (files.config.whole, self._copy.names, dequantize),

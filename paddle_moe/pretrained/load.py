@@ -12,6 +12,7 @@ from paddle import nn
 from .._paddle import arrays
 from .._paddle.arrays import Array
 from .._paddle.fleet import Group
+from .._paddle.initializers import with_defaults
 from .._paddle.layers import state_of
 from .._paddle.tensors import dtype_name
 from ..checks import require_choice, require_flag
@@ -69,17 +70,12 @@ def _without_values(kind: type[Layer], block: Block, dtype: str, ep_group: Group
     if sizes.d_shared:
         has_gate = "shared.gate.weight" in block.weight_map.parameters
         shared = SharedExpertOptions(sizes.d_shared, has_gate)
-    default_dtype = paddle.get_default_dtype()
-    paddle.set_default_dtype(dtype)
-    try:
-        with paddle.LazyGuard():
-            return kind(
-                *(sizes.d_model, sizes.d_hidden, sizes.num_experts),
-                *(arithmetic.top_k, arithmetic.activation),
-                bias=arithmetic.bias,
-                ep_group=ep_group,
-                router=arithmetic.router,
-                shared=shared,
-            )
-    finally:
-        paddle.set_default_dtype(default_dtype)
+    with with_defaults(dtype), paddle.LazyGuard():
+        return kind(
+            *(sizes.d_model, sizes.d_hidden, sizes.num_experts),
+            *(arithmetic.top_k, arithmetic.activation),
+            bias=arithmetic.bias,
+            ep_group=ep_group,
+            router=arithmetic.router,
+            shared=shared,
+        )

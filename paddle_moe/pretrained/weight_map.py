@@ -1,7 +1,6 @@
 """Where a block's parameters lie among another library's tensors, as data that runs both ways.
 
-The values may be NumPy arrays or Paddle tensors. Results are of the same kind, type and device, and
-may be views of what was given.
+Results have the type of what was given, and may be views of it.
 """
 
 from __future__ import annotations
@@ -11,15 +10,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import paddle
-from paddle import Tensor
 
 from .._paddle.arrays import Array
 
-Values: TypeAlias = Array | Tensor
 Index = int | EllipsisType  # One along the first axis, or the whole.
 Shape = tuple[int, ...]
 
@@ -75,7 +71,7 @@ class Stored:
         shape = (*rows, width // 2 if self.columns in (Columns.GATE, Columns.UP) else width)
         return (1, *shape) if self.as_row else shape[::-1] if self.out_in else shape
 
-    def from_parameter(self, values: Values) -> Values:
+    def from_parameter(self, values: Array) -> Array:
         """Lay out a parameter's matrix or vector as it is stored."""
         half = values.shape[-1] // 2
         if self.columns is Columns.GATE:
@@ -83,10 +79,10 @@ class Stored:
         elif self.columns is Columns.UP:
             values = values[..., half:]
         elif self.columns is Columns.INTERLEAVED:
-            values = _stack([values[..., :half], values[..., half:]], -1).reshape(values.shape)
+            values = np.stack([values[..., :half], values[..., half:]], -1).reshape(values.shape)
         return values.reshape([1, -1]) if self.as_row else values.T if self.out_in else values
 
-    def to_parameter(self, values: Values) -> Values:
+    def to_parameter(self, values: Array) -> Array:
         """Undo `from_parameter`. A half stays a half."""
         values = values.reshape([-1]) if self.as_row else values.T if self.out_in else values
         if self.columns is Columns.INTERLEAVED:
@@ -125,8 +121,8 @@ class WeightMap:
         """Leave out the parameters whose keys start so."""
         return WeightMap(tuple(s for s in self.entries if not s.parameter.startswith(prefix)))
 
-    def pieces(self, experts: Sequence[int], stacked: Sequence[int] | None = None) -> list[Piece]:
-        """List all that is stored. `stacked` are the ids in a stacked tensor, by default all."""
+    def pieces(self, experts: Sequence[int]) -> list[Piece]:
+        """List all that is stored."""
         pieces = []
         for stored in self.entries:
             if not stored.is_routed:
@@ -134,22 +130,14 @@ class WeightMap:
                 pieces.append(Piece(stored, stored.key, ..., 0 if is_stack_of_one else ...))
                 continue
             for slot, expert in enumerate(experts):
-                row: Index = ...
-                if stored.is_stacked:
-                    row = expert if stacked is None else stacked.index(expert)
+                row: Index = expert if stored.is_stacked else ...
                 pieces.append(Piece(stored, stored.key.replace(EXPERT_ID, str(expert)), row, slot))
         return pieces
 
-    def to_parameter(
-        self,
-        name: str,
-        tensors: Mapping[str, Any],
-        experts: Sequence[int],
-        stacked: Sequence[int] | None = None,
-    ) -> Values:
+    def to_parameter(self, name: str, tensors: Mapping[str, Any], experts: Sequence[int]) -> Array:
         """Put one of `parameters` together. `tensors` are only indexed, so they may be lazy."""
         halves: dict[Index, list[Piece]] = {}
-        for piece in self.pieces(experts, stacked):
+        for piece in self.pieces(experts):
             if piece.stored.parameter == name:
                 halves.setdefault(piece.slot, []).append(piece)
         slots = [
@@ -159,20 +147,7 @@ class WeightMap:
             )
             for pieces in halves.values()
         ]
-        return slots[0] if ... in halves else _stack(slots, 0)
-
-    def to_stored(
-        self, parameters: Mapping[str, Values], experts: Sequence[int]
-    ) -> dict[str, Values]:
-        """Convert the state dict of an `MoE`. A stacked tensor holds just `experts`, in order."""
-        tensors, stacks = {}, dict[str, list[Values]]()
-        for stored, key, _, slot in self.pieces(experts):
-            values = stored.from_parameter(parameters[stored.parameter][slot])
-            if stored.is_stacked:
-                stacks.setdefault(key, []).append(values)
-            else:
-                tensors[key] = values
-        return tensors | {key: _stack(rows, 0) for key, rows in stacks.items()}
+        return slots[0] if ... in halves else np.stack(slots)
 
 
 def closest_map(maps: Iterable[WeightMap], keys: Sequence[str]) -> WeightMap:
@@ -180,12 +155,5 @@ def closest_map(maps: Iterable[WeightMap], keys: Sequence[str]) -> WeightMap:
     return max(maps, key=lambda m: sum(any(s.matches(key) for s in m.entries) for key in keys))
 
 
-def _stack(parts: list[Values], axis: int) -> Values:
-    return (paddle.stack if isinstance(parts[0], Tensor) else np.stack)(parts, axis)
-
-
-def _side_by_side(halves: Iterable[Values]) -> Values:
-    parts = list(halves)
-    if isinstance(parts[0], Tensor):
-        return paddle.concat(parts, -1)
-    return np.ascontiguousarray(np.concatenate(parts, -1))
+def _side_by_side(halves: Iterable[Array]) -> Array:
+    return np.ascontiguousarray(np.concatenate(list(halves), -1))

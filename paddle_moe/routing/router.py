@@ -15,7 +15,7 @@ from ..dispatch.layer_plan import LayerPlan, PlannedLayer
 from ..dispatch.placement import Placement
 from ..ops.collectives import sum_over_ranks
 from ..ops.library import GEMM_CHOICES, native
-from ..ops.ranks import ALONE, Ranks, ranks_of, world_group
+from ..ops.ranks import ALONE, Ranks, ranks_of, world_ranks
 from ..ops.router import RouterArguments, Routing, route
 from ..ops.weights import Weights
 from .aux_loss import WithAuxLoss
@@ -224,7 +224,7 @@ class Router(WithAuxLoss, PlannedLayer):
     def sum_over_batches(self, values: Tensor) -> Tensor:
         """Return the sum over the ranks with different tokens, all of which must call this."""
         groups = self._token_groups
-        for ranks in [ranks_of("the world", world_group())] if groups is None else groups:
+        for ranks in [world_ranks()] if groups is None else groups:
             values = sum_over_ranks(values, ranks.id)
         return values
 

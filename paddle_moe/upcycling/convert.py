@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import paddle
-from paddle import Tensor, nn
+from paddle import nn
 
 from .._paddle.fleet import Group, is_pipeline_stage, model_wrappers
+from .._paddle.initializers import with_defaults
 from .._paddle.layers import children_of
-from .._paddle.tensors import dtype_name, has_values
+from .._paddle.tensors import device_of, dtype_name, has_values
 from ..checks import require_flag, require_layer
 from ..layer import MoE
 from ..routing.options import RouterOptions
@@ -76,7 +76,7 @@ def upcycle(
         width, d_model = block.down.weight.shape
         bias = any(linear.bias is not None for linear in (*block.ups, block.down))
         sizes = d_model, width if d_hidden is None else d_hidden, num_experts, top_k
-        with _making_the_like_of(block.down.weight):
+        with with_defaults(dtype_name(block.down.weight), device_of(block.down.weight)):
             moe = MoE(*sizes, block.activation, bias, ep_group, router=options)
         if copy_weights:
             copy_into(moe.experts, block)
@@ -132,18 +132,6 @@ def _require_replaceable(block: DenseBlock, model: nn.Layer) -> None:
         for key, value in vars(layer).items():  # As a PipelineLayer calls its layers.
             if isinstance(value, list | tuple) and not replaced.isdisjoint(map(id, value)):
                 raise ValueError(f"{type(layer).__name__}.{key} would still hold the dense block")
-
-
-@contextlib.contextmanager
-def _making_the_like_of(weight: Tensor) -> Iterator[None]:
-    dtype, device, place = paddle.get_default_dtype(), paddle.get_device(), weight.place
-    try:
-        paddle.set_default_dtype(dtype_name(weight))
-        paddle.set_device(f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu")
-        yield
-    finally:
-        paddle.set_default_dtype(dtype)
-        paddle.set_device(device)
 
 
 def _warn_of_changes(blocks: list[DenseBlock], *, has_constant_score: bool) -> None:

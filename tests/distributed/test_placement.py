@@ -16,7 +16,7 @@ from support.training import pretend_busy
 from paddle_moe import MoE, RoutingMonitor, add_lora, merge_lora, parallel
 from paddle_moe._paddle.optimizers import create_slots, slots_of, unwrapped
 from paddle_moe.ops.collectives import gather_objects
-from paddle_moe.ops.copies import Peers, Pulls, pull_rows
+from paddle_moe.ops.copies import Partners, Pulls, pull_rows
 from paddle_moe.ops.ranks import ranks_of
 
 WIDTH, EXPERTS = 8, 7
@@ -131,7 +131,7 @@ def rows_of_any_type_are_summed_and_cleared(group):
     )
     for dtype in ("float32", "bfloat16", "float16"):
         rows = to_tensor(np.full((3, 1001), rank + 1) * [[1], [2], [3]], dtype)
-        pull_rows(rows, pulls, Peers(ranks, tuple(range(ranks.size))))
+        pull_rows(rows, pulls, Partners(ranks, tuple(range(ranks.size))))
         expected = [[10], [3 * ((rank - 1) % ranks.size + 1)], [0]]
         assert_array_equal(to_float64(rows), np.broadcast_to(expected, rows.shape))
 

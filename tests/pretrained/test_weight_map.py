@@ -1,8 +1,6 @@
-"""The weight map runs both ways, on arrays and Paddle's tensors, for any share of the experts."""
+"""The weight map runs both ways, for any share of the experts."""
 
 import numpy as np
-import paddle
-import pytest
 
 from paddle_moe.pretrained import layouts
 from paddle_moe.pretrained.families import FAMILIES
@@ -28,25 +26,28 @@ STATE = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_every_map_is_its_own_inverse_on_tensors_as_on_arrays(dtype, device):
-    tensors = {name: paddle.to_tensor(values).astype(dtype) for name, values in STATE.items()}
-    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+def stored_by(weight_map):
+    """Return `STATE` as it would be exported, with zeros for the experts that are not held."""
+    tensors = {}
+    for stored, key, row, slot in weight_map.pieces(HELD):
+        values = stored.from_parameter(STATE[stored.parameter][slot])
+        shape = (7, *values.shape) if stored.is_stacked else values.shape
+        tensors.setdefault(key, np.zeros(shape, values.dtype))[row] = values
+    return tensors
+
+
+def test_every_map_is_its_own_inverse():
     for weight_map in MAPS:
-        as_arrays, as_tensors = (weight_map.to_stored(state, HELD) for state in (arrays, tensors))
-        assert as_tensors.keys() == as_arrays.keys()
-        for key, values in as_arrays.items():
-            np.testing.assert_array_equal(as_tensors[key].numpy(), values, key)
+        tensors = stored_by(weight_map)
         for name in weight_map.parameters:
-            back = weight_map.to_parameter(name, as_tensors, HELD, stacked=HELD)
-            assert back.dtype == tensors[name].dtype
-            np.testing.assert_array_equal(back.numpy(), arrays[name], name)
+            back = weight_map.to_parameter(name, tensors, HELD)
+            np.testing.assert_array_equal(back, STATE[name], name)
 
 
 def test_paddles_layouts_name_the_experts_that_are_held():
     up, down = STATE["experts.up_weight"], STATE["experts.down_weight"]
-    joined = layouts.two_linears(ROUTED, EACH_EXPERT).to_stored(STATE, HELD)
-    apart = layouts.three_linears(ROUTED, EACH_EXPERT, out_in=False).to_stored(STATE, HELD)
+    joined = stored_by(layouts.two_linears(ROUTED, EACH_EXPERT))
+    apart = stored_by(layouts.three_linears(ROUTED, EACH_EXPERT, out_in=False))
     assert (len(joined), len(apart)) == (6, 9)
     for slot, expert in enumerate(HELD):
         assert (joined[f"experts.{expert}.up_gate_proj.weight"] == up[slot]).all()
@@ -58,6 +59,6 @@ def test_paddles_layouts_name_the_experts_that_are_held():
 def test_a_share_is_taken_from_a_stack_of_all():
     whole = np.arange(7 * 3 * 4).reshape(7, 3, 4)
     share = layouts.stacked(out_in=False).to_parameter(
-        "experts.down_weight", {"experts.down_proj": paddle.to_tensor(whole)}, HELD
+        "experts.down_weight", {"experts.down_proj": whole}, HELD
     )
-    np.testing.assert_array_equal(share.numpy(), whole[HELD])
+    np.testing.assert_array_equal(share, whole[HELD])
