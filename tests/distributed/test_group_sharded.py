@@ -171,6 +171,13 @@ def weights_that_stage_three_has_cut_stay_as_they_are():
     assert moe.experts.up_lora is not None
 
 
+class Clamping(paddle.optimizer.SGD):
+    def step(self):
+        super().step()
+        for parameter in self._parameter_list:
+            parameter.detach().clip_(-1, 1)
+
+
 def bad_arguments_are_refused(x):
     def sgd():
         return paddle.optimizer.SGD(parameters=bare.parameters())
@@ -187,6 +194,7 @@ def bad_arguments_are_refused(x):
         ("dp_group must hold the ranks", bare, sgd(), {"dp_group": dist.get_group(0)}),
         ("or DataParallel", paddle.DataParallel(Branches()), sgd(), {}),
         ("LookAhead, whose own step", bare, LookAhead(sgd()), {}),
+        ("Clamping, whose own step", bare, Clamping(parameters=bare.parameters()), {}),
         ("your own experts and no ep_group", own, sgd(), {}),
         ("Lamb uses the norm", bare, paddle.optimizer.Lamb(parameters=bare.parameters()), {}),
         ("already keeps state", bare, stepped, {"segment_size": 8}),

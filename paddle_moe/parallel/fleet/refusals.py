@@ -54,7 +54,9 @@ def _unsupported_in_stages(model: nn.Layer, optimizer: Any) -> Iterator[str]:
     if isinstance(optimizer, HybridParallelOptimizer):
         yield "an optimizer from fleet.distributed_optimizer; pass your own"
     outer, *inner = with_inner(unwrapped(optimizer))
-    if inner or isinstance(outer, paddle.optimizer.LBFGS):
+    subclasses = (kind for kind in type(outer).__mro__ if not kind.__module__.startswith("paddle."))
+    has_own_step = any("step" in vars(kind) for kind in subclasses)
+    if inner or has_own_step or isinstance(outer, paddle.optimizer.LBFGS):
         yield f"{type(outer).__name__}, whose own step would never be called"
     yield from _unsupported_with_overlap(model, "sharding stages 2 and 3")
     if not group_sharded.is_available():
