@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(str(p.relative_to(ROOT)) for p in ROOT.glob("docs/**/*.md"))]
 # Those of docs/distributed.md run in test_launch.py.
 RUN_HERE = ("layer", "routers", "operators", "migration", "checkpoints", "lora", "placement")
-RUN_HERE += ("quantization", "fp8")
+RUN_HERE += ("quantization", "fp8", "balancing", "replay", "upcycling")
 SOURCE_ROOTS = (".", "paddle_moe", "paddle_moe/pretrained", "custom_ops", "custom_ops/kernels")
 
 
