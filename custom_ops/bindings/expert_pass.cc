@@ -28,6 +28,10 @@ int32_t* ExpertPass::row_tokens() const {
 
 Tensor ExpertPass::Forward(const Shape& shape) const {
   Sort();
+  return ForwardOnceSorted(shape);
+}
+
+Tensor ExpertPass::ForwardOnceSorted(const Shape& shape) const {
   const ForwardRows rows = NewForwardRows();
   RunExperts(rows);
   const Tensor y = device_.Empty(shape, weights_.dtype);
@@ -71,15 +75,15 @@ Combine ExpertPass::SumOverSlots(const void* rows, bool is_scored, void* output)
           .output = output};
 }
 
-void ExpertPass::Sort() const {
+SortSlots ExpertPass::Sorting() const {
   const bool is_wide = dtype_ == DType::kFloat64;
-  device_.Launch(SortSlots{.slots = slots(),
-                           .top_k = batch_.top_k,
-                           .offsets = offsets(),
-                           .row_tokens = {row_tokens()},
-                           .slot_rows = slot_rows(),
-                           .scores = {batch_.scores, is_wide},
-                           .row_scores = {row_scores(), is_wide}});
+  return {.slots = slots(),
+          .top_k = batch_.top_k,
+          .offsets = offsets(),
+          .row_tokens = {row_tokens()},
+          .slot_rows = slot_rows(),
+          .scores = {batch_.scores, is_wide},
+          .row_scores = {row_scores(), is_wide}};
 }
 
 ForwardRows ExpertPass::NewForwardRows() const {
@@ -89,7 +93,7 @@ ForwardRows ExpertPass::NewForwardRows() const {
 }
 
 void ExpertPass::RunExperts(const ForwardRows& rows) const {
-  ProjectUp(kept_.pre_activation, rows.activated);
+  const ProjectAndActivate up = ProjectUp(kept_.pre_activation, rows.activated);
   const Rows activated{rows.activated, weights_.d_hidden};
   LoraPass lora = Lora(weights_.down);
   const Project task{
@@ -99,13 +103,14 @@ void ExpertPass::RunExperts(const ForwardRows& rows) const {
       .weights = weights_.down.Forward(weights_.d_model),
       .low_rank = lora.ForwardTerm(activated, weights_.d_model, kept_.narrowed_activated),
       .bias = weights_.down.bias,
-      .output = rows.outputs};
+      .output = rows.outputs,
+      .follows = &up};
   if (!weights_.fp8) return device_.Launch(task);
   device_.Launch(
       InFp8<Project>{task, Fp8Rows(rows.activated, weights_.d_hidden), fp8_weights().down.forward});
 }
 
-void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
+ProjectAndActivate ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
   LoraPass lora = Lora(weights_.up);
   const ProjectAndActivate task{
       .dtype = dtype_,
@@ -116,12 +121,15 @@ void ExpertPass::ProjectUp(void* pre_activation, void* activated) const {
       .bias = weights_.up.bias,
       .activation = weights_.activation,
       .pre_activation = pre_activation,
-      .activated = activated,
-      .next = weights_.down.Forward(weights_.d_model)};
-  if (!weights_.fp8) return device_.Launch(task);
-  const auto x = InFp8Form(batch_.x);
-  device_.Launch(InFp8<ProjectAndActivate>{task, x.form, fp8_weights().up.forward,
-                                           Fp8Rows(activated, weights_.d_hidden)});
+      .activated = activated};
+  if (weights_.fp8) {
+    const auto x = InFp8Form(batch_.x);
+    device_.Launch(InFp8<ProjectAndActivate>{task, x.form, fp8_weights().up.forward,
+                                             Fp8Rows(activated, weights_.d_hidden)});
+  } else {
+    device_.Launch(task);
+  }
+  return task;
 }
 
 BackwardRows ExpertPass::NewBackwardRows() const {

@@ -90,7 +90,9 @@ class ExpertPass {
   }
   Combine SumOverSlots(const void* rows, bool is_scored, void* output) const;
 
-  void Sort() const;
+  SortSlots Sorting() const;
+  void Sort() const { device_.Launch(Sorting()); }
+  Tensor ForwardOnceSorted(const Shape& shape) const;
   ForwardRows NewForwardRows() const;
   void RunExperts(const ForwardRows& rows) const;
 
@@ -103,7 +105,8 @@ class ExpertPass {
   void UpGradients(const BackwardRows& rows, LoraPass& lora, const ProductGrads& grads) const;
 
  private:
-  void ProjectUp(void* pre_activation, void* activated) const;
+  // Returns the task that it has launched.
+  ProjectAndActivate ProjectUp(void* pre_activation, void* activated) const;
 
   // Tokens or their gradients in the form that a kernel needs, and the room if that took a cast.
   template <typename Form>

@@ -33,6 +33,8 @@ struct LowRankTerm {
   MOE_HOST_DEVICE int32_t rank() const { return rows.width; }
 };
 
+struct ProjectAndActivate;
+
 // output = input @ weights + bias. At most one of: a bias, transposed weights, a wide output.
 struct Project {
   DType dtype;
@@ -43,6 +45,9 @@ struct Project {
   const void* bias = nullptr;  // [groups, width]
   void* output;                // [rows, width]
   bool wide_output = false;    // float32 from 16-bit operands.
+  // An earlier task of this stream, since whose launch nothing has written this one's offsets or
+  // weights. A kernel may then read those sooner. Optional.
+  const ProjectAndActivate* follows = nullptr;
 };
 
 // pre_activation = input @ weights + bias;  activated = activation(pre_activation)
@@ -56,7 +61,6 @@ struct ProjectAndActivate {
   Activation activation;
   void* pre_activation;  // [rows, parts * N]; optional
   void* activated;       // [rows, N]
-  Weights next = {};     // Of the product that takes `activated`. Only a hint for the cache.
 };
 
 // A score's gradient comes in parts, one for each this many columns, which spares atomics.

@@ -35,13 +35,13 @@ every_format = pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "sizes", "arguments"),
     [
-        pytest.param(1, (192, 64, 8, 2), {}, id="one token"),
+        pytest.param(1, (192, 64, 8, 6), {}, id="one token"),
         pytest.param(20, (128, 192, 8, 2), {"bias": True}, id="a few rows each"),
         pytest.param(20, (64, 64, 8, 2), {"rank": 3}, id="a few rows, and adapters"),
-        pytest.param(90, (64, 64, 8, 2), {"activation": "gelu"}, id="some rows each"),
+        pytest.param(90, (64, 64, 8, 2), {"activation": "gelu", "rank": 8}, id="some rows each"),
         pytest.param(400, (320, 192, 5, 2), {"bias": True}, id="several tiles"),
         pytest.param(400, (64, 320, 5, 2), {"activation": "gelu", "bias": True}, id="not gated"),
-        pytest.param(400, (128, 64, 5, 2), {"rank": 8}, id="many rows, and adapters"),
+        pytest.param(400, (320, 192, 5, 2), {"rank": 24}, id="many rows, and adapters"),
         pytest.param(0, (64, 64, 8, 2), {}, id="no tokens"),
     ],
 )
@@ -64,7 +64,8 @@ def test_output_and_gradients(backend, format, tokens, sizes, arguments):
     ],
 )
 def test_many_experts_tiles_or_steps_repeat(gpu, gemm, format, tokens, sizes):
-    case = QuantizedCase(Backend("gpu", "bfloat16", gemm), format, tokens, sizes)
+    rank = 40 if format == "mxfp4" else 0
+    case = QuantizedCase(Backend("gpu", "bfloat16", gemm), format, tokens, sizes, rank)
     case.check(first := case.step())
     first = {name: to_float64(value) for name, value in first.items()}
     for name, value in case.step().items():
@@ -130,6 +131,21 @@ def test_saved_bytes_keep_their_meaning(backend, format, digest):
     assert_close(case.moe(case.x), case.expected()["y"], backend.tolerance)
     weights = np.ascontiguousarray(case.matrices["up_weight"] + 0.0)
     assert hashlib.sha256(weights).hexdigest()[:12] == digest
+
+
+@every_format
+@pytest.mark.parametrize("tokens", [2, 100])
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_inputs_of_very_different_sizes(gpu, format, tokens, size):
+    """The kernels move powers of two between the codes, the rows and the sums."""
+    case = QuantizedCase(Backend("gpu", "bfloat16"), format, tokens, (128, 64, 2, 1))
+    case.x = case.random(case.x.shape, size)
+    ids, scores = np.zeros((tokens, 1), int), np.ones((tokens, 1))
+    x = to_float64(case.x)
+    with np.errstate(over="ignore"):
+        expected = reference.experts(x, ids, scores, case.matrices, x, "swiglu")["y"]
+    y = case.moe.experts(case.x, to_tensor(ids), to_tensor(scores, "float32"))
+    assert_close(y, expected, case.backend.tolerance)
 
 
 @pytest.mark.parametrize("way", ["eval", "recompute", "main_grad", "whole", "bytecode", "copy"])
@@ -204,6 +220,8 @@ def test_a_cast_of_the_model_leaves_the_tiles_alone():
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_auto_cast_and_a_move_to_the_cpu(gpu, level):
     case = QuantizedCase(Backend("gpu", "float32"), "fp8", sizes=(128, 64, 2, 2), rank=8)
+    for tensor in (case.x, *case.parameters.values()):  # So that the casts change nothing.
+        tensor.copy_(to_tensor(to_float64(to_tensor(tensor.numpy(), "bfloat16")), "float32"), True)
     if level == "O2":
         paddle.amp.decorate(case.moe, level=level, dtype="bfloat16")
     with paddle.amp.auto_cast(level=level, dtype="bfloat16"):

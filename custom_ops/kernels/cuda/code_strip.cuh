@@ -1,5 +1,6 @@
 // Turns a lane's codes of one strip into the tensor cores' left operand, two weights at a time.
-// Each is what kernels/quantized.h defines, rounded to the 16-bit type T.
+// Each is what kernels/quantized.h defines, rounded to the 16-bit type T. With few rows it takes
+// fewer instructions to multiply by the bare codes, and to scale the sums.
 #pragma once
 
 #include "kernels/cuda/pack.cuh"
@@ -73,20 +74,55 @@ struct CodeStrip {
             Weights(4 * slice + 3).bits};
   }
 
+  // Bare codes are exact. Small floats lie at the bottom of T's range, too small by a power of two;
+  // in bfloat16 the rows must make up half of that, or the products would leave float32's range.
+  static constexpr bool kIsFloat = kFormat == WeightFormat::kFp8 || kFormat == WeightFormat::kMxfp4;
+  static constexpr int kRowPower = kIsFloat && !Pair<T>::kIsHalf ? 64 : 0;
+  static constexpr int kBareSumPower =
+      kIsFloat ? Pair<T>::kBias - (kBits == 8 ? 7 : 1) - kRowPower : 0;
+  static constexpr int kSlicesPerScale = kFormat == WeightFormat::kMxfp4 ? 2 : kTileSlices;
+
+  __device__ __forceinline__ uint4 BareFragment(int slice) const {
+    return {Codes(4 * slice).bits, Codes(4 * slice + 1).bits, Codes(4 * slice + 2).bits,
+            Codes(4 * slice + 3).bits};
+  }
+
+  // Of the lane's upper or lower output.
+  __device__ __forceinline__ float Scale(int slice, int lower) const {
+    if constexpr (kFormat == WeightFormat::kFp8) return __uint_as_float(scales);
+    if constexpr (!kIsFloat) return __uint_as_float(lower ? scales & 0xffff0000 : scales << 16);
+    return __uint_as_float(__byte_perm(scales, 0, 0x4440 + 2 * lower + slice / 2) << 23);
+  }
+
  private:
   using P = Pair<T>;
   static constexpr int kPairsInWord = 16 / kBits;
 
-  __device__ __forceinline__ P Weights(int pair) const {
+  __device__ __forceinline__ P Codes(int pair) const {
     const uint32_t word = reinterpret_cast<const uint32_t*>(codes)[pair / kPairsInWord];
-    const int shift = pair % kPairsInWord * kBits, lower = pair % 2;
+    const int shift = pair % kPairsInWord * kBits;
+    if constexpr (kFormat == WeightFormat::kFp8)
+      return E4m3(word, shift / 8);
+    else if constexpr (kFormat == WeightFormat::kMxfp4)
+      return E2m1(word >> (shift / 8 * 8), shift % 8);
+    else
+      return Integers(word >> shift);
+  }
+
+  __device__ __forceinline__ P Weights(int pair) const {
+    const P bare = Codes(pair);
+    const int lower = pair % 2;
     if constexpr (kFormat == WeightFormat::kFp8) {
-      return ScaledE4m3(word, shift / 8);
+      // The scale comes in two terms: rounding it would push a whole block's weights the same way.
+      const float scale = __uint_as_float(scales) * __uint_as_float((127 + P::kBias - 7) << 23);
+      const P high = P::Of(scale), low = P::Of(scale - float(high.native().x));
+      return bare.TimesPlus(high, bare * low);
     } else if constexpr (kFormat == WeightFormat::kMxfp4) {
-      const uint32_t powers = (scales >> (pair / 8 * 8) & P::Twice(0xff)) << 7;
-      return ScaledE2m1(word >> (shift / 8 * 8), shift % 8, P::OfBfloat16(powers, lower));
+      const P scale = P::OfBfloat16((scales >> (pair / 8 * 8) & P::Twice(0xff)) << 7, lower);
+      if constexpr (P::kIsHalf) return bare * P{P::PowerOfTwo(14)} * scale;
+      return bare * (scale * P{P::PowerOfTwo(P::kBias - 15)});
     } else {
-      return Integers(word >> shift) * P::OfBfloat16(scales, lower);
+      return bare * P::OfBfloat16(scales, lower);
     }
   }
 
@@ -102,27 +138,21 @@ struct CodeStrip {
 
   // A small float's exponent and mantissa, put where T has its own, are too small by a power of
   // two. That holds for subnormal numbers too.
-  __device__ __forceinline__ static P ScaledE2m1(uint32_t word, int at, P scale) {
+  __device__ __forceinline__ static P E2m1(uint32_t word, int at) {
     constexpr int kSizeAt = P::kMantissaBits - 1, kSignAt = 12;
     const uint32_t codes = word & P::Twice(0xf << at);
     const uint32_t size = codes << (kSizeAt - at), sign = codes << (kSignAt - at);
     // In bfloat16 the two copies do not overlap, so one multiplication makes both.
     const uint32_t both = P::kIsHalf ? size | sign : size + sign;
-    const P small{both & P::Twice(0x8000 | 7 << kSizeAt)};
-    if constexpr (P::kIsHalf) return small * P{P::PowerOfTwo(14)} * scale;
-    return small * (scale * P{P::PowerOfTwo(P::kBias - 15)});
+    return {both & P::Twice(0x8000 | 7 << kSizeAt)};
   }
 
-  // From one byte of each half. The scale, which takes in that power of two, comes in two
-  // terms: rounding it would push a whole block's weights the same way.
-  __device__ __forceinline__ P ScaledE4m3(uint32_t word, int byte) const {
+  // From one byte of each half.
+  __device__ __forceinline__ static P E4m3(uint32_t word, int byte) {
     constexpr int kSizeAt = P::kMantissaBits - 3;
     uint32_t extended;  // Each by its sign.
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(byte ? 0xb391 : 0xa280));
-    const P codes{extended << kSizeAt & P::Twice(0x8000 | 0x7f << kSizeAt)};
-    const float scale = __uint_as_float(scales) * __uint_as_float((127 + P::kBias - 7) << 23);
-    const P high = P::Of(scale), low = P::Of(scale - float(high.native().x));
-    return codes.TimesPlus(high, codes * low);
+    return {extended << kSizeAt & P::Twice(0x8000 | 0x7f << kSizeAt)};
   }
 };
 

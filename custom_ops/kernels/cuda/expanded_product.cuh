@@ -34,7 +34,7 @@ void RunExpanded(const Task& task, int32_t depth, const Gpu& gpu) {
     plain.weights = {expanded, task.weights.width, task.weights.transposed};
     plain.low_rank.weights.data = from_first(task.low_rank.weights.data, task.low_rank.rank());
     if constexpr (!std::is_same_v<Task, BackpropActivation>) plain.bias = from_first(task.bias, 1);
-    if constexpr (std::is_same_v<Task, ProjectAndActivate>) plain.next = {};
+    if constexpr (std::is_same_v<Task, Project>) plain.follows = nullptr;
     Run(ExpandWeights{task.dtype, plain.groups, matrices, expanded}, gpu);
     Run(plain, gpu);
   }

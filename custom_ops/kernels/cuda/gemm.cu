@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/expanded_product.cuh"
-#include "kernels/cuda/forward_product.cuh"
+#include "kernels/cuda/swapped_product.cuh"
 
 namespace paddle_moe {
 
@@ -36,41 +36,60 @@ void Dispatch(const Task& task, std::initializer_list<int32_t> widths, const Gpu
   });
 }
 
+// The last two swap the operands, and need 16 bits.
+enum class Kernel { kOrdinary, kStreaming, kHopperQuantized };
+
 // Whether the streaming kernel, which reads the weights again for every few rows, is the fastest.
-bool HasFewRows(const Groups& groups, const Weights& weights, bool is_router, bool has_wgmma) {
+bool HasFewRows(const Groups& groups, const Weights& weights, bool has_wgmma) {
   const int64_t rows = groups.max_rows, count = groups.count;
   if (weights.IsQuantized()) return rows <= std::max<int64_t>(8, (has_wgmma ? 6 : 64) * count);
-  if (is_router) return rows * weights.width <= 256 * 128;
-  return rows <= std::max<int64_t>(8, count / 4);
+  if (!groups.offsets) return rows * weights.width <= 256 * 128;  // A router's logits.
+  return rows <= std::max<int64_t>(8, count);
 }
 
-// Runs a forward product on a kernel that has the weights on its left side, if one suits it.
+int32_t PartWidth(const Project& task) { return task.weights.width; }
+int32_t PartWidth(const ProjectAndActivate& task) {
+  return task.weights.width / task.activation.Parts();
+}
+
 template <typename Task>
-bool RunsWithWeightsLeft(const Task& task, int32_t part_width, const Weights& next,
-                         const Gpu& gpu) {
+Kernel KernelFor(const Task& task, const Gpu& gpu) {
   const Groups& groups = task.groups;
-  const bool is_quantized = task.weights.IsQuantized();
-  const bool is_auto = gpu.backend == GemmBackend::kAuto;
-  if (task.weights.transposed || !(is_quantized || is_auto)) return false;
-  if (!groups.offsets && groups.count > 1) return false;
-  if (task.input.width % kPackSize != 0 || part_width % kPackSize != 0) return false;
+  const bool is_quantized = task.weights.IsQuantized(), is_auto = gpu.backend == GemmBackend::kAuto;
+  const bool suits = task.dtype != DType::kFloat32 && (is_quantized || is_auto) &&
+                     (groups.offsets || groups.count == 1) && task.input.width % kPackSize == 0 &&
+                     PartWidth(task) % kPackSize == 0;
+  if (!suits) return Kernel::kOrdinary;
   // The Hopper kernel counts its input's packs in 32 bits.
-  const bool has_wgmma = is_quantized && is_auto && task.low_rank.rank() == 0 &&
-                         int64_t{groups.max_rows} * task.input.width <= INT32_MAX &&
-                         UsesWgmma(CurrentDevice(), task.dtype, {});
-  const bool streams = HasFewRows(groups, task.weights, !groups.offsets, has_wgmma);
-  if (!streams && !has_wgmma) return false;
-  if (task.dtype == DType::kFloat32) return false;
-  if (task.dtype == DType::kBfloat16 && Attribute<cudaDevAttrComputeCapabilityMajor>() < 8) {
-    return false;
+  const bool has_wgmma = is_quantized && is_auto &&
+                         int64_t{groups.max_rows} * task.input.width / kPackSize <= INT32_MAX &&
+                         UsesWgmma(CurrentDevice(), task.dtype, {task.low_rank.rank()});
+  if (task.weights.transposed || !HasFewRows(groups, task.weights, has_wgmma)) {
+    return has_wgmma ? Kernel::kHopperQuantized : Kernel::kOrdinary;
   }
+  const bool has_mma =
+      task.dtype == DType::kFloat16 || Attribute<cudaDevAttrComputeCapabilityMajor>() >= 8;
+  return has_mma ? Kernel::kStreaming : Kernel::kOrdinary;
+}
+
+bool StartsEarly(const ProjectAndActivate&, const Gpu&) { return false; }
+bool StartsEarly(const Project& task, const Gpu& gpu) {
+  return task.follows && KernelFor(*task.follows, gpu) == Kernel::kStreaming;
+}
+
+// Says whether it has run the task.
+template <typename Task>
+bool RunsSwapped(const Task& task, const Gpu& gpu) {
+  const Kernel kernel = KernelFor(task, gpu);
+  if (kernel == Kernel::kOrdinary) return false;
   WithElement(task.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) == 2) {
+      const SwappedProduct<T> product(task);
 #ifdef PADDLE_MOE_WITH_SM90
-      if (!streams) return RunHopperQuantizedGemm(ForwardProduct<T>(task), gpu);
+      if (kernel == Kernel::kHopperQuantized) return RunHopperQuantizedGemm(product, gpu);
 #endif
-      RunStreamingGemm(ForwardProduct<T>(task), next, gpu);
+      RunStreamingGemm(product, StartsEarly(task, gpu), gpu);
     }
   });
   return true;
@@ -99,7 +118,7 @@ int NumSplits(const WeightGradient& task) {
 
 void Run(const Project& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
-  if (RunsWithWeightsLeft(task, task.weights.width, {}, gpu)) return;
+  if (RunsSwapped(task, gpu)) return;
   if (task.weights.IsQuantized()) return RunExpanded(task, task.input.width, gpu);
   if (task.input.index) {  // Only LoRA's narrow products do, which would not fill a Hopper tile.
     return WithElement(task.dtype,
@@ -110,15 +129,21 @@ void Run(const Project& task, const Gpu& gpu) {
 
 void Run(const ProjectAndActivate& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
-  const int32_t part_width = task.weights.width / task.activation.Parts();
-  if (RunsWithWeightsLeft(task, part_width, task.next, gpu)) return;
+  if (RunsSwapped(task, gpu)) return;
   if (task.weights.IsQuantized()) return RunExpanded(task, task.input.width, gpu);
-  Dispatch(task, {task.input.width, part_width, task.low_rank.rank()}, gpu);
+  Dispatch(task, {task.input.width, PartWidth(task), task.low_rank.rank()}, gpu);
 }
 
 void Run(const BackpropActivation& task, const Gpu& gpu) {
   if (task.groups.max_rows == 0) return;
-  if (task.weights.IsQuantized()) return RunExpanded(task, task.output_grads.width, gpu);
+  if (task.weights.IsQuantized()) {
+#ifdef PADDLE_MOE_WITH_SM90
+    const Project product{task.dtype,    task.groups, task.output_grads,    task.weights,
+                          task.low_rank, nullptr,     task.scored_activated};
+    if (RunsSwapped(product, gpu)) return FinishBackprop(task, gpu);
+#endif
+    return RunExpanded(task, task.output_grads.width, gpu);
+  }
   Dispatch(task, {task.output_grads.width, task.weights.width, task.low_rank.rank()}, gpu);
 }
 

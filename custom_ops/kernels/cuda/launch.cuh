@@ -64,6 +64,19 @@ __device__ __forceinline__ void PdlWaitThenTrigger() {
 #endif
 }
 
+// The two halves alone, for a kernel that has work to do between them.
+__device__ __forceinline__ void PdlTrigger() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void PdlWait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // A kernel always asks for the same amount on one device, so the driver is told only once.
 inline void AllowSharedBytes(const void* kernel, int bytes) {
   thread_local std::set<std::pair<const void*, int>> allowed;

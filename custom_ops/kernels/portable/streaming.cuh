@@ -21,7 +21,7 @@ struct Streaming {
   static constexpr int kRows = kNumRows, kRuns = kRows / kMmaRows;
   static constexpr int kColumns = Weights::kStrips * kStripOutputs;
   static constexpr int kStages = kNumStages;
-  static constexpr int kMostWarps = Weights::kIsPlain ? 16 : kRuns == 1 ? 12 : 4;
+  static constexpr int kMostWarps = Weights::kIsPlain ? 8 : kRuns == 1 ? 12 : 4;
   static constexpr int kFewestBlocks = Weights::kIsPlain ? 1 : 2;  // On a multiprocessor.
 
   // The padding avoids bank conflicts.
@@ -77,27 +77,63 @@ class InputStream {
   int32_t sources_[kPasses];
 };
 
+template <typename S>
+using Operands = uint4[S::kRuns][kTileSlices / 2];
+
+template <typename S>
+__device__ __forceinline__ void MultiplySlice(uint4 left, const Operands<S>& right, int slice,
+                                              float4 (&sums)[S::kRuns]) {
+#pragma unroll
+  for (int run = 0; run < S::kRuns; ++run) {
+    const uint4 two = right[run][slice / 2];
+    Mma<typename S::T>(sums[run], left, slice % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y});
+  }
+}
+
+template <typename S, typename Strip>
+__device__ __forceinline__ void MultiplyStrip(const Strip& strip, const Operands<S>& right,
+                                              float4 (&sums)[S::kRuns]) {
+  if constexpr (S::Weights::kIsPlain) {
+#pragma unroll
+    for (int slice = 0; slice < kTileSlices; ++slice) {
+      MultiplySlice<S>(strip.Fragment(slice), right, slice, sums);
+    }
+  } else {
+#pragma unroll
+    for (int first = 0; first < kTileSlices; first += Strip::kSlicesPerScale) {
+      float4 bare[S::kRuns] = {};
+#pragma unroll
+      for (int slice = first; slice < first + Strip::kSlicesPerScale; ++slice) {
+        MultiplySlice<S>(strip.BareFragment(slice), right, slice, bare);
+      }
+      const float upper = strip.Scale(first, 0), lower = strip.Scale(first, 1);
+#pragma unroll
+      for (int run = 0; run < S::kRuns; ++run) {
+        sums[run].x += upper * bare[run].x, sums[run].y += upper * bare[run].y;
+        sums[run].z += lower * bare[run].z, sums[run].w += lower * bare[run].w;
+      }
+    }
+  }
+}
+
 template <typename S, typename Stage>
 __device__ __forceinline__ void MultiplyStep(const Stage& stage,
                                              float4 (&sums)[S::Weights::kStrips][S::kRuns]) {
-  uint4 right[S::kRuns][kTileSlices / 2];
+  Operands<S> right;
 #pragma unroll
   for (int i = 0; i < S::kRuns * kTileSlices / 2; ++i) {
-    right[i / 2][i % 2] = InputStream<S>::Read(stage.inputs, i / 2, i % 2 * 2);
+    uint4& two = right[i / 2][i % 2] = InputStream<S>::Read(stage.inputs, i / 2, i % 2 * 2);
+    if constexpr (S::Weights::kRowPower != 0) {
+      using P = Pair<typename S::T>;
+      const auto raised = [](uint32_t pair) {
+        return (P{pair} * P{P::PowerOfTwo(S::Weights::kRowPower)}).bits;
+      };
+      two = {raised(two.x), raised(two.y), raised(two.z), raised(two.w)};
+    }
   }
 #pragma unroll
   for (int strip = 0; strip < S::Weights::kStrips; ++strip) {
-    const auto weights = S::Weights::Read(stage.weights, strip);
-#pragma unroll
-    for (int slice = 0; slice < kTileSlices; ++slice) {
-      const uint4 left = weights.Fragment(slice);
-#pragma unroll
-      for (int run = 0; run < S::kRuns; ++run) {
-        const uint4 two = right[run][slice / 2];
-        Mma<typename S::T>(sums[strip][run], left,
-                           slice % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y});
-      }
-    }
+    MultiplyStrip<S>(S::Weights::Read(stage.weights, strip), right, sums[strip]);
   }
 }
 
@@ -106,15 +142,16 @@ template <typename S>
 __device__ __forceinline__ void MultiplySteps(const typename S::Weights& weights,
                                               const InputStream<S>& inputs, int first, int stride,
                                               int steps, typename S::WarpRoom& room) {
-  const auto start = [&](int step, int stage) {
-    if (step < steps) {
-      weights.Start(step, room.stages[stage].weights);
-      inputs.Start(step, room.stages[stage].inputs);
-    }
-    CpAsyncCommit();
-  };
 #pragma unroll 1
-  for (int stage = 0; stage < S::kStages; ++stage) start(first + stage * stride, stage);
+  for (int stage = 0, step = first; stage < S::kStages && step < steps; ++stage, step += stride) {
+    weights.Start(step, room.stages[stage].weights);
+  }
+  PdlWait();
+#pragma unroll
+  for (int stage = 0, step = first; stage < S::kStages; ++stage, step += stride) {
+    if (step < steps) inputs.Start(step, room.stages[stage].inputs);
+    CpAsyncCommit();
+  }
 
   float4 sums[S::Weights::kStrips][S::kRuns] = {};
 #pragma unroll 1
@@ -123,17 +160,22 @@ __device__ __forceinline__ void MultiplySteps(const typename S::Weights& weights
     __syncwarp();
     MultiplyStep<S>(room.stages[stage], sums);
     __syncwarp();
-    start(step + S::kStages * stride, stage);
+    if (const int later = step + S::kStages * stride; later < steps) {
+      weights.Start(later, room.stages[stage].weights);
+      inputs.Start(later, room.stages[stage].inputs);
+    }
+    CpAsyncCommit();
     if (++stage == S::kStages) stage = 0;
   }
 
+  const float factor = __uint_as_float((127 + S::Weights::kSumPower) << 23);
 #pragma unroll
   for (int strip = 0; strip < S::Weights::kStrips; ++strip) {
 #pragma unroll
     for (int i = 0; i < 4 * S::kRuns; ++i) {
       const int row = i / 4 * kMmaRows + Lane() % 4 * 2 + i % 2;
       const int column = strip * kStripOutputs + i / 2 % 2 * 8 + Lane() / 4;
-      room.sums[row][column] = (&sums[strip][i / 4].x)[i % 4] * S::Weights::kSumFactor;
+      room.sums[row][column] = (&sums[strip][i / 4].x)[i % 4] * factor;
     }
   }
 }
@@ -154,7 +196,7 @@ __device__ __forceinline__ void AddLowRank(const LowRankTerm& term, const Site<t
 }
 
 template <typename S, typename Epilogue>
-__device__ __forceinline__ void FinishTile(const ForwardProduct<typename S::T>& product,
+__device__ __forceinline__ void FinishTile(const SwappedProduct<typename S::T>& product,
                                            const RowTile& tile, const typename S::WarpRoom* rooms,
                                            const Epilogue& epilogue) {
   constexpr int kParts = Epilogue::kParts, kLanesPerRow = S::kColumns / kPackSize;
@@ -181,27 +223,10 @@ __device__ __forceinline__ void FinishTile(const ForwardProduct<typename S::T>& 
   }
 }
 
-// The start of each group's next matrix. Fetching it keeps the memory busy between two kernels.
-struct Lookahead {
-  const char* matrices;
-  int64_t matrix_bytes;
-  int32_t warp_bytes;  // What each warp of a group's blocks fetches. 0 for none.
-
-  __device__ __forceinline__ void Fetch(const RowTile& tile) const {
-#if __CUDA_ARCH__ >= 900
-    const int warp = (tile.column_tile * blockDim.x + threadIdx.x) / kWarpSize;
-    if (warp_bytes == 0 || Lane() != 0) return;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                     matrices + tile.group * matrix_bytes + warp * warp_bytes),
-                 "r"(warp_bytes));
-#endif
-  }
-};
-
 template <typename S>
 __global__ void __launch_bounds__(S::kMostWarps* kWarpSize, S::kFewestBlocks)
-    StreamingGemm(const __grid_constant__ ForwardProduct<typename S::T> product,
-                  const Lookahead lookahead) {
+    StreamingGemm(const __grid_constant__ SwappedProduct<typename S::T> product,
+                  bool starts_early) {
   if constexpr (kUsesTensorCores<typename S::T>) {
     extern __shared__ __align__(128) char memory[];
     auto* rooms = reinterpret_cast<typename S::WarpRoom*>(memory);
@@ -209,13 +234,13 @@ __global__ void __launch_bounds__(S::kMostWarps* kWarpSize, S::kFewestBlocks)
     const int steps = CeilDiv<unsigned>(product.input.width, kCodeTile);
     const int warp = threadIdx.x / kWarpSize, gated = product.epilogue.Parts() - 1;
     const int stride = blockDim.x / kWarpSize >> gated, part = (warp & gated) * product.PartWidth();
-    PdlTriggerThenWait();
+    if (!starts_early) PdlWait();
+    PdlTrigger();
     const RowTile tile = FindRowTile<S::kRows, kMmaRows>(product.groups, column_tiles, blockIdx.x);
-    if (tile.rows == 0) return;
+    if (tile.rows == 0) return PdlWait();
 
     MultiplySteps<S>({product, tile.group, part + tile.column_tile * S::kColumns},
                      {product.input, tile}, warp >> gated, stride, steps, rooms[warp]);
-    lookahead.Fetch(tile);
     __syncthreads();
     product.epilogue.template Visit<S::Weights::kIsPlain>(
         [&](const auto& epilogue) { FinishTile<S>(product, tile, rooms, epilogue); });
@@ -224,64 +249,53 @@ __global__ void __launch_bounds__(S::kMostWarps* kWarpSize, S::kFewestBlocks)
   }
 }
 
-// `warps` must be even, and is cut to what fits. `ahead_bytes` is for all groups together.
 template <typename S>
-void LaunchStreaming(const ForwardProduct<typename S::T>& product, int warps, const Weights& next,
-                     int64_t ahead_bytes, const Gpu& gpu) {
-  constexpr int kRoomBytes = sizeof(typename S::WarpRoom), kLineBytes = 128;
+int64_t MostBlocks(const SwappedProduct<typename S::T>& product) {
+  return MostRowTiles(product.groups, S::kRows) * CeilDiv(product.PartWidth(), S::kColumns);
+}
+
+// `warps` must be even, and is cut to what fits.
+template <typename S>
+void LaunchStreaming(const SwappedProduct<typename S::T>& product, int warps, bool starts_early,
+                     const Gpu& gpu) {
+  constexpr int kRoomBytes = sizeof(typename S::WarpRoom);
   const int fitting = Attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>() / kRoomBytes / 2 * 2;
   const int most = std::min(S::kMostWarps, fitting);
   warps = std::min(warps, most);
-  const int column_tiles = CeilDiv(product.PartWidth(), S::kColumns);
-  const int64_t row_tiles = MostRowTiles(product.groups, S::kRows);
-
-  const int64_t size = int64_t{product.PartWidth()} * next.width;
-  const int64_t matrix_bytes = next.IsQuantized()
-                                   ? size / (kCodeTile * kCodeTile) * TileBytes(next.format)
-                                   : size * int64_t{sizeof(typename S::T)};
-  const int32_t lines =
-      std::min(matrix_bytes, ahead_bytes / row_tiles) / (column_tiles * warps * kLineBytes);
-  const Lookahead lookahead{static_cast<const char*>(next.data), matrix_bytes, lines * kLineBytes};
-
   AllowSharedBytes(reinterpret_cast<const void*>(StreamingGemm<S>), most * kRoomBytes);
-  Launch(StreamingGemm<S>, {dim3(row_tiles * column_tiles), warps * kWarpSize, warps * kRoomBytes},
-         gpu, product, lookahead);
+  Launch(StreamingGemm<S>, {dim3(MostBlocks<S>(product)), warps * kWarpSize, warps * kRoomBytes},
+         gpu, product, starts_early);
 }
 
-// With few blocks, each gets more warps, up to about `resident_warps` on each multiprocessor.
+// With few blocks, each gets more warps, up to about `warps_each` for each multiprocessor.
 template <typename S>
-void RunStreaming(const ForwardProduct<typename S::T>& product, int resident_warps,
-                  const Weights& next, const Gpu& gpu) {
-  constexpr int64_t kAheadBytes = 8 << 20;
-  const int64_t blocks =
-      MostRowTiles(product.groups, S::kRows) * CeilDiv(product.PartWidth(), S::kColumns);
-  const int64_t wanted = resident_warps * NumMultiprocessors() / blocks;
+void RunStreaming(const SwappedProduct<typename S::T>& product, int warps_each, bool starts_early,
+                  const Gpu& gpu) {
+  const int64_t wanted = warps_each * NumMultiprocessors() / MostBlocks<S>(product);
   const int steps = CeilDiv(product.input.width, kCodeTile) * product.epilogue.Parts();
   int warps = 2;
   while (2 * warps <= wanted && warps < steps) warps *= 2;
-  // What an earlier wave of blocks fetched would be gone again.
-  LaunchStreaming<S>(product, warps, next, wanted >= 8 ? kAheadBytes : 0, gpu);
+  LaunchStreaming<S>(product, warps, starts_early, gpu);
 }
 
 }  // namespace paddle_moe::portable
 
 template <typename T>
-void paddle_moe::cuda::RunStreamingGemm(const ForwardProduct<T>& product, const Weights& next,
+void paddle_moe::cuda::RunStreamingGemm(const SwappedProduct<T>& product, bool starts_early,
                                         const Gpu& gpu) {
   using namespace portable;
-  const Groups& groups = product.groups;
   if (!product.weights.IsQuantized()) {
+    // Whole cache lines read fastest, unless that leaves most of the card idle.
+    using Wide = Streaming<T, PlainStream<T, 4>, kMmaRows, 2>;
     using Narrow = Streaming<T, PlainStream<T, 1>, kMmaRows, 2>;
-    using Wide = Streaming<T, PlainStream<T, 2>, kMmaRows, 2>;
-    const bool fills = MostRowTiles(groups, kMmaRows) * product.PartWidth() >=
-                       Wide::kColumns * NumMultiprocessors();
-    return fills ? RunStreaming<Wide>(product, 16, next, gpu)
-                 : RunStreaming<Narrow>(product, 24, next, gpu);
+    return MostBlocks<Wide>(product) >= NumMultiprocessors() / 4
+               ? RunStreaming<Wide>(product, 10, starts_early, gpu)
+               : RunStreaming<Narrow>(product, 24, starts_early, gpu);
   }
   WithFormat(product.weights.format, [&](auto format) {
     using Codes = CodeStream<T, decltype(format)::value>;
-    groups.max_rows <= int64_t{kMmaRows} * groups.count
-        ? RunStreaming<Streaming<T, Codes, kMmaRows, 2>>(product, 64, next, gpu)
-        : RunStreaming<Streaming<T, Codes, 4 * kMmaRows, 2>>(product, 32, next, gpu);
+    product.groups.max_rows <= int64_t{kMmaRows} * product.groups.count
+        ? RunStreaming<Streaming<T, Codes, kMmaRows, 2>>(product, 64, starts_early, gpu)
+        : RunStreaming<Streaming<T, Codes, 4 * kMmaRows, 2>>(product, 32, starts_early, gpu);
   });
 }

@@ -1,4 +1,4 @@
 #include "kernels/portable/streaming.cuh"
 
-template void paddle_moe::cuda::RunStreamingGemm(const ForwardProduct<__nv_bfloat16>&,
-                                                 const Weights&, const Gpu&);
+template void paddle_moe::cuda::RunStreamingGemm(const SwappedProduct<__nv_bfloat16>&, bool,
+                                                 const Gpu&);

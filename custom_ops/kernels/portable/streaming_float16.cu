@@ -1,4 +1,3 @@
 #include "kernels/portable/streaming.cuh"
 
-template void paddle_moe::cuda::RunStreamingGemm(const ForwardProduct<__half>&, const Weights&,
-                                                 const Gpu&);
+template void paddle_moe::cuda::RunStreamingGemm(const SwappedProduct<__half>&, bool, const Gpu&);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/code_strip.cuh"
-#include "kernels/cuda/forward_product.cuh"
+#include "kernels/cuda/swapped_product.cuh"
 #include "kernels/portable/mma.cuh"
 
 namespace paddle_moe::portable {
@@ -16,22 +16,29 @@ class CodeStream {
  public:
   static constexpr int kStrips = kTileStrips;
   static constexpr bool kIsPlain = false;
-  static constexpr float kSumFactor = Strip::kSumFactor;
+  static constexpr int kRowPower = Strip::kRowPower, kSumPower = Strip::kBareSumPower;
 
   struct Stage {
     uint4 vectors[kVectors];
   };
 
-  __device__ CodeStream(const ForwardProduct<T>& product, int group, int column)
+  __device__ CodeStream(const SwappedProduct<T>& product, int group, int column)
       : tiles_(reinterpret_cast<const uint4*>(
-                   product.weights.Matrices(product.input.width).Tiles(group, column / kCodeTile)) +
-               Lane()) {}
+            product.weights.Matrices(product.input.width).Tiles(group, column / kCodeTile))) {}
 
+  // Each copy takes whole cache lines, also where the tiles do not start on one.
   __device__ __forceinline__ void Start(int step, Stage& stage) const {
+    constexpr int kLineVectors = 8;
+    constexpr bool kIsSkewed = kVectors % kLineVectors != 0;
+    const uint4* tile = tiles_ + step * kVectors;
+    const int skew =
+        kIsSkewed ? reinterpret_cast<uintptr_t>(tile) / sizeof(uint4) % kLineVectors : 0;
+    const int first = Lane() - skew;
+    static_assert(!kIsSkewed || kVectors % kWarpSize + kLineVectors <= kWarpSize);
 #pragma unroll
     for (int i = 0; i < kVectors; i += kWarpSize) {
-      if (i + kWarpSize <= kVectors || Lane() < kVectors % kWarpSize) {
-        CopyVector(&stage.vectors[i + Lane()], tiles_ + step * kVectors + i, true);
+      if ((i > 0 || first >= 0) && (i + kWarpSize <= kVectors || first < kVectors - i)) {
+        CopyVector(&stage.vectors[first + i], tile + first + i, true);
       }
     }
   }
@@ -48,7 +55,7 @@ class CodeStream {
   }
 
  private:
-  const uint4* tiles_;  // From this lane's first vector on.
+  const uint4* tiles_;
 };
 
 template <typename T, int kNumStrips>
@@ -58,7 +65,7 @@ class PlainStream {
  public:
   static constexpr int kStrips = kNumStrips;
   static constexpr bool kIsPlain = true;
-  static constexpr float kSumFactor = 1;
+  static constexpr int kRowPower = 0, kSumPower = 0;
 
   struct Stage {
     T rows[kCodeTile][kStrips * kStripOutputs + kPackSize];  // Padded against bank conflicts.
@@ -73,7 +80,7 @@ class PlainStream {
   };
 
   // Columns past the width repeat the last ones, and are not stored.
-  __device__ PlainStream(const ForwardProduct<T>& product, int group, int column)
+  __device__ PlainStream(const SwappedProduct<T>& product, int group, int column)
       : matrix_(product.weights.data, product.weights.width), depth_(product.input.width) {
     const int width = product.weights.width;
     matrix_.data += int64_t{group} * depth_ * width + min(column + Column(), width - kPackSize);

@@ -78,6 +78,14 @@ MOE_INLINE void ArriveAndExpect(uint32_t barrier, int bytes) {
                : "memory");
 }
 
+MOE_INLINE void ArriveIf(bool wanted, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+          barrier),
+      "r"(int{wanted})
+      : "memory");
+}
+
 // On this block's barrier, and on the same one in the given block of the cluster.
 MOE_INLINE void ArriveInBothIf(bool wanted, uint32_t barrier, int other_rank) {
   asm volatile(
@@ -121,6 +129,15 @@ MOE_INLINE void CpAsyncWord(uint32_t to, const void* from, bool valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
                "r"(valid ? 4 : 0)
                : "memory");
+}
+
+// Consecutive bytes, a multiple of 16.
+MOE_INLINE void BulkLoad(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
 MOE_INLINE void PrefetchTensorMap(const CUtensorMap& map) {
@@ -193,6 +210,12 @@ MOE_INLINE void Stmatrix(uint32_t row, const uint32_t* pairs) {
 #undef MOE_STMATRIX
 }
 
+// Transposes one 8 x 8 matrix in that layout.
+MOE_INLINE uint32_t Movmatrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 MOE_INLINE void StoreShared(uint32_t to, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
 }
@@ -207,6 +230,12 @@ MOE_INLINE uint4 LoadShared(uint32_t from) {
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "r"(from)
                : "memory");
+  return v;
+}
+
+MOE_INLINE uint2 LoadSharedPair(uint32_t from) {
+  uint2 v;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(from) : "memory");
   return v;
 }
 

@@ -1,5 +1,5 @@
-// What the kernels share that put the weights on the tensor cores' left side, and so can take any
-// number of rows on the right. They make the two forward products.
+// What the kernels share that swap the operands: with the weights on the tensor cores' left side,
+// they can take any number of rows on the right.
 #pragma once
 
 #include "kernels/cuda/gemm_tasks.cuh"
@@ -8,9 +8,9 @@ namespace paddle_moe::cuda {
 
 // The epilogue is chosen at run time, since these kernels are compiled for each format already.
 template <typename T>
-class ForwardEpilogue {
+class AnyEpilogue {
  public:
-  explicit ForwardEpilogue(const Project& task) {
+  explicit AnyEpilogue(const Project& task) {
     const int32_t width = task.weights.width;
     if (task.wide_output) {
       kind_ = Kind::kWide, wide_ = {{task.output, width}};
@@ -21,7 +21,7 @@ class ForwardEpilogue {
     }
   }
 
-  explicit ForwardEpilogue(const ProjectAndActivate& task) {
+  explicit AnyEpilogue(const ProjectAndActivate& task) {
     if (task.activation.gated) {
       kind_ = Kind::kGated, gated_ = ActivateEpilogue<T, true>(task);
     } else {
@@ -30,6 +30,9 @@ class ForwardEpilogue {
   }
 
   MOE_HOST_DEVICE int Parts() const { return kind_ == Kind::kGated ? 2 : 1; }
+
+  // The only kind that transposed weights have.
+  __device__ const StoreEpilogue<T>& store() const { return store_; }
 
   // Calls `body` with the epilogue.
   template <bool kMayBeWide, typename Body>
@@ -55,11 +58,11 @@ class ForwardEpilogue {
 };
 
 template <typename T>
-struct ForwardProduct : Product {
-  ForwardEpilogue<T> epilogue;
+struct SwappedProduct : Product {
+  AnyEpilogue<T> epilogue;
 
   template <typename Task>
-  explicit ForwardProduct(const Task& task)
+  explicit SwappedProduct(const Task& task)
       : Product{task.groups, task.input, task.weights, task.low_rank}, epilogue(task) {}
 
   MOE_HOST_DEVICE int32_t PartWidth() const { return weights.width >> (epilogue.Parts() - 1); }
@@ -128,10 +131,16 @@ __device__ __forceinline__ RowTile FindRowTile(const Groups& groups, int column_
 }
 
 // Each is compiled in a file of its own for each 16-bit type.
+
+// With `starts_early`, it reads the offsets and the weights before the earlier kernels have
+// finished. Without, the next kernel starts only once those have.
 template <typename T>
-void RunStreamingGemm(const ForwardProduct<T>&, const Weights& next, const Gpu&);
+void RunStreamingGemm(const SwappedProduct<T>&, bool starts_early, const Gpu&);
 
 template <typename T>
-void RunHopperQuantizedGemm(const ForwardProduct<T>&, const Gpu&);
+void RunHopperQuantizedGemm(const SwappedProduct<T>&, const Gpu&);
+
+// The rest of the task, once its product lies in `scored_activated`.
+void FinishBackprop(const BackpropActivation&, const Gpu&);
 
 }  // namespace paddle_moe::cuda

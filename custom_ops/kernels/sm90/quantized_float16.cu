@@ -1,3 +1,0 @@
-#include "kernels/sm90/quantized_gemm.cuh"
-
-template void paddle_moe::cuda::RunHopperQuantizedGemm(const ForwardProduct<__half>&, const Gpu&);
