@@ -99,9 +99,13 @@ Tensors Forward(const Call& call) {
   const Layer layer(call);
   const Tensor record = layer.device.Empty({layer.record.bytes()}, DataType::UINT8);
   void* memory = Data(record);
-  if (layer.router) layer.router->pass.Forward(layer.record.NewDecisionIn(memory));
   const ExpertPass experts = layer.Experts(memory);
   const Shape shape = call.shape("X");
+  if (layer.router) {
+    const SortSlots sort = experts.Sorting();
+    layer.router->pass.Forward(layer.record.NewDecisionIn(memory), &sort);
+    return {experts.ForwardOnceSorted(shape), record};
+  }
   return {layer.spread ? layer.spread->Forward(experts, shape) : experts.Forward(shape), record};
 }
 

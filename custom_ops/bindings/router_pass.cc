@@ -5,40 +5,42 @@
 #include "kernels/gemm.h"
 #include "kernels/random.h"
 #include "kernels/reduce.h"
+#include "kernels/route_tokens.h"
 
 namespace paddle_moe {
 
-void RouterPass::Forward(Decision decision) const {
+void RouterPass::Forward(Decision decision, const SortSlots* sort) const {
   const Tensor passing_logits = ScratchIf(!decision.logits, gating_.num_experts);
   if (!decision.logits) decision.logits = Data(passing_logits);
-  Choose(decision);
+  Choose(decision, sort);
   if (!NeedsStatistics()) return;
   device_.Launch(CountChoices{StatisticsOf(decision)});
   device_.Launch(SumTokenTerms{StatisticsOf(decision)});
 }
 
-void RouterPass::Choose(const Decision& decision) const {
+void RouterPass::Choose(const Decision& decision, const SortSlots* sort) const {
   const int32_t num_experts = gating_.num_experts;
   Tensor noisy;
-  device_.Launch(Project{.dtype = gating_.dtype,
-                         .groups = all_tokens(),
-                         .input = NoisyInput(noisy),
-                         .weights = {in_.operands.weight, num_experts},
-                         .output = decision.logits,
-                         .wide_output = true});
+  const Project product{.dtype = gating_.dtype,
+                        .groups = all_tokens(),
+                        .input = NoisyInput(noisy),
+                        .weights = {in_.operands.weight, num_experts},
+                        .output = decision.logits,
+                        .wide_output = true};
 
   const Tensor keys = ScratchIf(in_.selection_bias || gating_.top_groups < gating_.num_groups,
                                 num_experts + gating_.num_groups);
-  device_.Launch(ChooseExperts{.gating = gating_,
-                               .logits = decision.logits,
-                               .logit_bias = in_.operands.bias,
-                               .selection_bias = in_.selection_bias,
-                               .mask = in_.mask,
-                               .keys = Data(keys),
-                               .ids = decision.ids,
-                               .scores = decision.scores,
-                               .loss = decision.loss,
-                               .counts = NeedsStatistics() ? decision.counts : nullptr});
+  const ChooseExperts choice{.gating = gating_,
+                             .logits = decision.logits,
+                             .logit_bias = in_.operands.bias,
+                             .selection_bias = in_.selection_bias,
+                             .mask = in_.mask,
+                             .keys = Data(keys),
+                             .ids = decision.ids,
+                             .scores = decision.scores,
+                             .loss = decision.loss,
+                             .counts = NeedsStatistics() ? decision.counts : nullptr};
+  device_.Launch(RouteTokens{product, choice, sort});
 }
 
 RouterStatistics RouterPass::StatisticsOf(const Decision& decision) const {

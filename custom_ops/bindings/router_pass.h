@@ -44,9 +44,10 @@ class RouterPass {
   const Gating& gating() const { return gating_; }
   bool NeedsStatistics() const { return gating_.HasLoss() || in_.tally; }
 
-  void Forward(Decision decision) const;
+  // `sort` is of the choices, and is then run too.
+  void Forward(Decision decision, const SortSlots* sort = nullptr) const;
   // The first half of that, which needs a place for the logits, and the task for the second.
-  void Choose(const Decision& decision) const;
+  void Choose(const Decision& decision, const SortSlots* sort = nullptr) const;
   RouterStatistics StatisticsOf(const Decision& decision) const;
 
   void Backward(const Decision& decision, const void* score_grads, Reals loss_grad,

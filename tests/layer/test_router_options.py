@@ -87,6 +87,13 @@ def test_choices_losses_and_gradients(backend, options, masked):
     RouterCase(backend, options).check(mask)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_the_kernels_for_a_few_tokens(gpu, options, dtype):
+    mask = np.arange(4) < np.array([[4], [1]])
+    RouterCase(Backend("gpu", dtype), options, (2, 4), 200, 5).check(mask)
+
+
 @pytest.mark.parametrize(
     ("shape", "num_experts", "top_k", "groups"),
     [((2, 700), 256, 8, (8, 4)), ((3, 2), 4100, 40, (41, 3)), ((1, 9), 64, 5, (64, 7))],

@@ -15,7 +15,7 @@ __device__ void AddScored(const Pack<T>& pack, float score, Floats& sum) {
 }
 
 // One thread makes one pack of one token.
-template <typename T, bool kAligned>
+template <typename T, bool kAligned, int kBatch>
 __global__ void SumSlots(Combine task) {
   const int packs = CeilDiv(task.width, kPackSize);
   const int64_t place = ThreadIndex() / packs;
@@ -128,9 +128,14 @@ using namespace cuda;
 
 void Run(const Combine& task, const Gpu& gpu) {
   const Grid grid = Cover(task.num_tokens, CeilDiv(task.width, kPackSize));
+  // With one wave of blocks, only the number of trips to memory counts.
+  const bool is_short = task.top_k > kBatch && grid.blocks.x <= unsigned(NumMultiprocessors());
   WithElement(task.dtype, [&](auto element) {
     WithAlignment(task.width, [&](auto aligned) {
-      Launch(SumSlots<decltype(element), decltype(aligned)::value>, grid, gpu, task);
+      using T = decltype(element);
+      constexpr bool kAligned = decltype(aligned)::value;
+      Launch(is_short ? SumSlots<T, kAligned, 2 * kBatch> : SumSlots<T, kAligned, kBatch>, grid,
+             gpu, task);
     });
   });
 }
