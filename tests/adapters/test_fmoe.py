@@ -118,7 +118,7 @@ def matches_a_loop(kind, top_k, sliced):
             )
             (its_y * to_tensor(y_grads[batch], "float64") / batches).sum().backward()
             if batch == rank % batches:
-                assert_close(y, to_float64(its_y), 1e-5)
+                assert_close(y, to_float64(its_y), 1e-5, f"{kind}, top_k = {top_k}")
                 assert_close(x.grad, batches * to_float64(its_x.grad), 1e-5)
 
     assert_close(layer.gate.gate.weight.grad, to_float64(gate_weight.grad).T, 1e-5)
