@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from .._paddle.arrays import Array
 from .draft import Draft
 from .files import CONFIG, ModelFiles
-from .formats import Weight, open_quantised, rounded, weight_key
+from .formats import Weight, open_quantized, rounded, weight_key
 from .shards import Shards, flush
 
 _CHUNK_BYTES = 2**24
@@ -66,7 +66,7 @@ class ExpandedCopy(ModelCopy):
         listed = source.shards.shard_of
         self._weights: dict[str, Weight] = {}
         for key in dict.fromkeys(weight_key(key, listed) for key in listed):
-            if (weight := open_quantised(source.shards, key, source.config)) is not None:
+            if (weight := open_quantized(source.shards, key, source.config)) is not None:
                 self._weights[key] = weight
         source.shards.require_listed("")  # Only listed tensors are written.
         # A weight goes where its first tensor lay, so a shard of nothing but scales disappears.
@@ -100,7 +100,7 @@ class ExpandedCopy(ModelCopy):
             size = sum(self.shards.read(key).nbytes for key in self.shards.shard_of)
             index["metadata"] = (index.get("metadata") or {}) | {"total_size": size}
             _write_json(self._draft.new_file(name), index)
-        _write_json(self._draft.new_file(CONFIG), _unquantised(self._source.config.whole))
+        _write_json(self._draft.new_file(CONFIG), _unquantized(self._source.config.whole))
 
 
 def _expanded(weight: Weight) -> Array:
@@ -110,13 +110,13 @@ def _expanded(weight: Weight) -> Array:
     return values
 
 
-def _unquantised(config: Mapping[str, Any]) -> dict[str, Any]:
+def _unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
     corrected = {name: value for name, value in config.items() if name != "quantization_config"}
     for name in ("dtype", "torch_dtype"):
         if str(config.get(name)).startswith("float8"):
             corrected[name] = "bfloat16"
     if config.get("text_config"):
-        corrected["text_config"] = _unquantised(config["text_config"])
+        corrected["text_config"] = _unquantized(config["text_config"])
     return corrected
 
 

@@ -188,7 +188,7 @@ def weight_key(key: str, keys: Container[str]) -> str:
     return stem if key in pair and all(part in keys for part in pair) else key
 
 
-def open_quantised(shards: Shards, key: str, config: Config) -> Weight | None:
+def open_quantized(shards: Shards, key: str, config: Config) -> Weight | None:
     """Return the weight of this name, or None if it is stored in neither FP8 nor MXFP4."""
     if key not in shards.shard_of:
         is_packed = all(key + part in shards.shard_of for part in (_FP4_BLOCKS, _FP4_SCALES))
@@ -202,9 +202,9 @@ def open_quantised(shards: Shards, key: str, config: Config) -> Weight | None:
 
 def open_weight(shards: Shards, key: str, config: Config) -> Weight | None:
     """Return the weight of this name in any form, or None if it is not there."""
-    quantised = open_quantised(shards, key, config)
-    if quantised is not None or key not in shards.shard_of:
-        return quantised
+    quantized = open_quantized(shards, key, config)
+    if quantized is not None or key not in shards.shard_of:
+        return quantized
     weight = Weight(shards, key, (key,))
     if weight.type_name not in (*_FLOATS, "U16"):
         raise ValueError(f"{key} is quantised as {weight.type_name}, which cannot be read")

@@ -13,7 +13,7 @@ from support import assert_close, to_float64, to_tensor
 from support.ranks import on_ranks
 from support.training import pretend_busy
 
-from paddle_moe import MoE, RoutingMonitor, add_lora, merge_lora, parallel
+from paddle_moe import MoE, RoutingMonitor, add_lora, fmoe, merge_lora, parallel
 from paddle_moe._paddle.optimizers import create_slots, slots_of, unwrapped
 from paddle_moe.ops.collectives import gather_objects
 from paddle_moe.ops.copies import Partners, Pulls, pull_rows
@@ -334,6 +334,10 @@ def spares_come_first_and_once(group, _):
         with pytest.raises(ValueError, match=message):
             parallel.add_spares(model, count)
     assert not job[0][0].experts.placement.has_spares
+    migrated = parallel.add_spares(fmoe.FMoETransformerMLP(2, WIDTH, 8, world_size=group.nranks))
+    gate = {"gate.gate.weight": np.zeros((6, WIDTH)), "gate.gate.bias": np.zeros(6)}
+    with pytest.raises(ValueError, match="experts have spares or have moved"):
+        fmoe.load_fastmoe_state_dict(migrated, gate)
 
 
 def on_three_ranks(folder):

@@ -258,7 +258,7 @@ def test_a_checkpoint_loads_into_a_model_that_never_had_weights(tmp_path):
         parallel.load_checkpoint(tmp_path, quantize(MoE(128, 64, 6, 2), "int4"))
 
 
-def test_adapters_train_save_alone_and_fit_the_unquantised_model(tmp_path):
+def test_adapters_train_save_alone_and_fit_the_unquantized_model(tmp_path):
     case = QuantizedCase(CPU, "int4", rank=4)
     optimizer = paddle.optimizer.Adam(0.01, parameters=case.moe.parameters())
     losses = []
