@@ -197,11 +197,9 @@ class Device {
 #ifdef PADDLE_MOE_WITH_CUDA
   void* stream() const { return gpu_.stream; }
   void UseStream(void* stream) { gpu_.stream = stream; }
-  void LeaveFree(int32_t multiprocessors) const { gpu_.spare_multiprocessors = multiprocessors; }
 #else
   void* stream() const { return nullptr; }
   void UseStream(void*) {}
-  void LeaveFree(int32_t) const {}
 #endif
 
  private:

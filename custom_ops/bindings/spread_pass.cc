@@ -115,7 +115,6 @@ void SpreadPass::RunStages(const std::vector<Phases>& stages, const ExpertPass& 
   const bool is_split = stages.size() > 1;
   const Tensor offsets = is_split ? OffsetsByStage(stages, experts.groups()) : Tensor();
   const int32_t* of_stage = is_split ? Data<int32_t>(offsets) : experts.groups().offsets;
-  device_.LeaveFree(facts.spare_multiprocessors);
   for (const auto [begin, end] : stages) {
     device_.Launch(AwaitEvent{departure.phases_arrived[end - 1]});
     if (facts.first_experts[begin] < facts.first_experts[end]) multiply(experts.Only(of_stage));
@@ -125,7 +124,6 @@ void SpreadPass::RunStages(const std::vector<Phases>& stages, const ExpertPass& 
     home->QueueUpTo(end);
     if (!is_last) stream_.TransferAheadOfKernels();
   }
-  device_.LeaveFree(0);
 }
 
 Tensor SpreadPass::OffsetsByStage(const std::vector<Phases>& stages, Groups groups) const {

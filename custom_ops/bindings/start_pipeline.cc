@@ -165,7 +165,6 @@ class Dispatch {
     Itinerary::Facts facts = {};
     facts.group_id = call_.attribute<int>("group_id"), facts.rank = stream_.transport().rank();
     facts.layer = call_.attribute<int>("layer");
-    facts.spare_multiprocessors = is_phased ? call_.attribute<int>("spare_multiprocessors") : 0;
     facts.num_phases = is_phased ? kMaxPhases : 1;
     for (size_t phase = 1; phase <= kMaxPhases; ++phase) {
       const bool is_listed = is_phased && phase < first_experts.size();
@@ -229,8 +228,8 @@ const Operator kStart{
     "start_pipeline",
     {"X", "Scores", "Ids", "Table"},
     Joined({"layer: int", "call: int", "digest: int64_t", "d_hidden: int", "max_tokens: int",
-            "is_phased: bool", "first_experts: std::vector<int>", "spare_multiprocessors: int",
-            "wants_gradient: bool", "wants_x_gradient: bool", "in_fp8: bool"},
+            "is_phased: bool", "first_experts: std::vector<int>", "wants_gradient: bool",
+            "wants_x_gradient: bool", "in_fp8: bool"},
            kGroupAttributes),
     {"Rows", "RowIds", "Layout", "Itinerary", "Transfers", "WantsGradient"},
     Start};

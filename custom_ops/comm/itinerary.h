@@ -55,7 +55,6 @@ struct Itinerary {
     int64_t is_fixed;          // Its sizes are set beforehand, so it has no handshake.
     int64_t num_slots;         // No more of the arriving ones name an expert here.
     int64_t wants_x_gradient;  // Any rank does.
-    int64_t spare_multiprocessors;
     int64_t num_phases;
     int64_t first_experts[kMaxPhases + 1];  // Of each phase, among this rank's.
   };

@@ -25,7 +25,7 @@ struct OutwardLayout {
 };
 
 // The first phases' rows leave one phase at a time. Their products then hide all the others'.
-constexpr int kLeadingPhases = 2;
+constexpr int kLeadingPhases = 3;
 
 // The leading phases one by one, and then the rest together.
 std::vector<Phases> LeadingPhasesAndRest(int num_phases);

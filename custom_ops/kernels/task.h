@@ -33,7 +33,6 @@ struct Gpu {
   void* stream;
   GemmBackend backend;
   std::function<void*(size_t)> allocate;  // The memory lasts until the stream has used it.
-  int32_t spare_multiprocessors = 0;      // A persistent kernel leaves these to other streams.
 
   template <typename T>
   T* Scratch(int64_t count) const {

@@ -6,6 +6,7 @@ import math
 
 from paddle import Tensor
 
+from .._paddle.modes import is_captured
 from .._paddle.tensors import dtype_name
 from ..ops.collectives import gather_objects
 from ..ops.ranks import Ranks
@@ -40,6 +41,11 @@ class FixedSize:
         return self._calls
 
     def _require_of_all_ranks(self, form: str) -> None:
+        if is_captured():
+            raise RuntimeError(
+                "the first call after limit_tokens waits for the other ranks, so a CUDA graph "
+                "cannot capture it: call the layer once before the capture"
+            )
         first, *_ = forms = gather_objects(form, self._ranks)
         for rank, other in enumerate(forms):
             if other != first:

@@ -27,11 +27,9 @@ from .placement import Placement
 
 # Where the phases start, as shares of a rank's experts. Nothing hides the first one's dispatch or
 # the last one's return, so those two are short.
-PHASE_STARTS = (0, 1 / 8, 3 / 8, 5 / 8, 7 / 8)
+PHASE_STARTS = (0, 1 / 8, 5 / 16, 5 / 8, 7 / 8)
 # With less to send than this, the phases' further launches cost more than they hide.
 PHASED_BYTES = 2**25
-# The products leave these to the transfers beside them.
-SPARE_MULTIPROCESSORS = 16
 
 _START = GroupOperator("start_pipeline")
 _IN_TRANSIT = ("Rows", "RowIds", "Layout", "Itinerary", "Transfers")
@@ -104,7 +102,6 @@ class PipelinedDispatcher(Dispatcher):
             max_tokens=self.max_tokens or 0,
             is_phased=self._most_bytes(x, ids) >= PHASED_BYTES,
             first_experts=self._first_experts,
-            spare_multiprocessors=SPARE_MULTIPROCESSORS,
             wants_gradient=records and not all(t.stop_gradient for t in (x, scores, *given)),
             wants_x_gradient=records and not x.stop_gradient,
             in_fp8=batch.in_fp8,

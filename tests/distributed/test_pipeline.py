@@ -76,7 +76,7 @@ def lora_in_phases(backend, group):
     own, *_ = spread_case(backend, [40, 9, 37], group, (32, 16, 50, 7))
     add_lora(own.moe, rank=8)
     for adapter in (own.moe.experts.up_lora, own.moe.experts.down_lora):
-        adapter.b.copy_(own.random(adapter.b.shape, 0.2), True)
+        adapter.b.copy_(own.random(adapter.b.shape, 0.2).astype(adapter.b.dtype), True)
     own.parameters = dict(own.moe.experts.named_parameters())
     pipelined = {name: to_float64(result) for name, result in own.step().items()}
     with mock.patch.object(pipeline, "is_traced", return_value=True):

@@ -22,8 +22,8 @@ inline int64_t MaxRowTiles(Groups groups) {
 
 template <typename G>
 void LaunchGemm(G gemm, int64_t max_tiles, const Gpu& gpu) {
-  const int blocks = std::max(NumMultiprocessors() - gpu.spare_multiprocessors, kClusterSize);
-  const int64_t pairs = std::min<int64_t>(blocks / kClusterSize, CeilDiv(max_tiles, kClusterSize));
+  const int64_t pairs =
+      std::min<int64_t>(NumMultiprocessors() / kClusterSize, CeilDiv(max_tiles, kClusterSize));
   // With a block for every tile, there is nothing to hand out.
   if (max_tiles > pairs * kClusterSize) gemm.ticket_counter = TicketCounterOf(gpu);
   const Grid grid{dim3(pairs * kClusterSize), kThreads, G::kSharedBytes, kClusterSize};

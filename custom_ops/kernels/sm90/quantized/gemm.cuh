@@ -82,8 +82,7 @@ void paddle_moe::cuda::RunHopperQuantizedGemm(const SwappedProduct<T>& product, 
   using namespace sm90::quantized;
   const int64_t tiles = MostRowTiles(product.groups, sm90::kMostRightRows) *
                         CeilDiv(product.PartWidth(), TileColumns(product));
-  const dim3 blocks(
-      std::min<int64_t>(tiles, std::max(1, NumMultiprocessors() - gpu.spare_multiprocessors)));
+  const dim3 blocks(std::min<int64_t>(tiles, NumMultiprocessors()));
   WithFormat(product.weights.format, [&](auto format) {
     constexpr WeightFormat kFormat = decltype(format)::value;
     Launch(product.weights.transposed ? QuantizedGemm<T, kFormat, true>
