@@ -94,7 +94,8 @@ def run_layer(
         ids, scores, _ = route(x, router, mask, detach_loss=True)
         return run_experts(x, ids, scores, experts)
 
-    require_tensors(x=x)
+    if type(x) is not Tensor:  # Spares the usual call a third of a microsecond.
+        require_tensors(x=x)
     operands = {
         "X": x,
         **router.weights.named(ROUTER),
@@ -140,7 +141,7 @@ def _run_in_dygraph(
     arguments: dict[str, Any],
 ) -> Tensor:
     wanted: tuple[str, ...] = ()
-    if paddle.is_grad_enabled():
+    if records := paddle.is_grad_enabled():
         wanted = tuple([name for name, tensor in operands.items() if not tensor.stop_gradient])
     if experts.fp8 is not None:
         versions = experts.up.data.inplace_version, experts.down.data.inplace_version
@@ -156,7 +157,7 @@ def _run_in_dygraph(
         experts.training,
         experts.gemm,
     )
-    return _LAYER.result(arguments)
+    return _LAYER.run_now(arguments, records)[0]
 
 
 @functools.cache

@@ -51,15 +51,15 @@ class Fp8Copies:
         with_backward = paddle.is_grad_enabled() or (is_kept and trains)
         given = {"X": x, "Up": up, "Down": down, "activation": activation, "is_kept": is_kept}
         if not is_kept:
-            return _CAST.result(given | {"with_backward": with_backward})
+            return _cast(given, with_backward)
 
         source = versions, up.shape, up.dtype, str(up.place)
         if self._kept and self._kept[0] == source and self._kept[1] >= with_backward:
             _, with_backward, copies = self._kept
-            _CAST.result(given | {"with_backward": with_backward, "Earlier": copies})
+            _cast(given | {"Earlier": copies}, with_backward)
             return copies
         self._kept = None  # Frees the old before the new are made.
-        copies = _CAST.result(given | {"with_backward": with_backward})
+        copies = _cast(given, with_backward)
         self._kept = source, with_backward, copies
         return copies
 
@@ -75,3 +75,7 @@ def copies_for(precision: str | None, d_model: int, d_hidden: int) -> Fp8Copies 
                 f"precision='fp8' needs {name} to be a multiple of {_BLOCK}, got {width}"
             )
     return Fp8Copies()
+
+
+def _cast(given: dict[str, object], with_backward: bool) -> Tensor:
+    return _CAST.run_now(given | {"with_backward": with_backward}, records=False)[0]

@@ -34,13 +34,33 @@ class Operator:
         )
         self._in_order = dict.fromkeys(self._inputs + self._attributes)
 
-    def __call__(self, **arguments: Any) -> dict[str, Tensor]:
+    def __call__(self, **given: Any) -> dict[str, Tensor]:
         """An optional input may be None, or left out."""
-        return dict(zip(self._outputs, self._run(arguments), strict=False))
+        if paddle.in_dynamic_mode():
+            outputs = self.run_now(given, paddle.is_grad_enabled())
+        else:
+            outputs = self._append(self._in_order | given)
+        return dict(zip(self._outputs, outputs, strict=False))
 
-    def result(self, arguments: dict[str, Any]) -> Tensor:
-        """The same, in less of the host's time, for an operator's first output alone."""
-        return self._run(arguments)[0]
+    def run_now(self, given: dict[str, Any], records: bool) -> list[Tensor]:
+        """The same in dygraph, in less of the host's time. `records` is `is_grad_enabled()`."""
+        arguments = self._in_order | given
+        if len(arguments) > len(self._in_order):
+            raise self._unknown(given)
+        # Paddle records a custom operator even under `no_grad`. And it waits for good for the
+        # gradient of any input that asks for one, as ids from `paddle.topk` do, and then silently
+        # leaves out all that lies behind it.
+        recorded = self._differentiated if records else ()
+        for name in self._inputs:
+            if (tensors := arguments[name]) is None:
+                continue
+            is_list = type(tensors) is list
+            for tensor in tensors if is_list else (tensors,):
+                if tensor.is_dist():
+                    raise TypeError(_AUTO_PARALLEL)
+            if name not in recorded:
+                arguments[name] = [*map(_detached, tensors)] if is_list else _detached(tensors)
+        return run_custom_op(self._op_type, *arguments.values())
 
     def wanted_grads(self, inputs: Mapping[str, Tensor], activations: tuple[str, ...]) -> int:
         """Return the attribute that tells the gradient operator which results are wanted."""
@@ -49,33 +69,19 @@ class Operator:
         wanted = [name for name, t in inputs.items() if name in always or not t.stop_gradient]
         return native.encode_wanted(self._differentiated, wanted)
 
-    def _run(self, given: dict[str, Any]) -> list[Tensor]:
-        arguments = self._in_order | given
+    def _append(self, arguments: dict[str, Any]) -> list[Tensor]:
         if len(arguments) > len(self._in_order):
-            raise TypeError(f"{self._op_type} takes no {', '.join(given.keys() - self._in_order)}")
-        if paddle.in_dynamic_mode():
-            self._prepare_for_recording(arguments)
-            return run_custom_op(self._op_type, *arguments.values())
+            raise self._unknown(arguments)
         native.take_inference_error()  # One may be left from a program that failed to run.
         inputs = [arguments[name] for name in self._inputs]
-        outputs = append_op(self._op_type, inputs, [given[name] for name in self._attributes])
+        outputs = append_op(self._op_type, inputs, [arguments[name] for name in self._attributes])
         if error := native.take_inference_error():
             raise ValueError(error)
         return outputs
 
-    def _prepare_for_recording(self, arguments: dict[str, Any]) -> None:
-        # Paddle records a custom operator even under `no_grad`. And it waits for good for the
-        # gradient of any input that asks for one, as ids from `paddle.topk` do, and then silently
-        # leaves out all that lies behind it.
-        recorded = self._differentiated if paddle.is_grad_enabled() else ()
-        for name in self._inputs:
-            if (given := arguments[name]) is None:
-                continue
-            is_list = type(given) is list
-            tensors = given if is_list else [given]
-            for tensor in tensors:
-                if tensor.is_dist():
-                    raise TypeError(_AUTO_PARALLEL)
-            if name not in recorded:
-                tensors = [t if t.stop_gradient else t.detach() for t in tensors]
-                arguments[name] = tensors if is_list else tensors[0]
+    def _unknown(self, given: dict[str, Any]) -> TypeError:
+        return TypeError(f"{self._op_type} takes no {', '.join(given.keys() - self._in_order)}")
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stop_gradient else tensor.detach()

@@ -191,13 +191,13 @@ def test_one_unseen_change_is_followed(case):
 @pytest.fixture
 def casts():
     """Lists, for each call of the operator, whether it had to cast."""
-    made, result = [], fp8._CAST.result
+    made, run_now = [], fp8._CAST.run_now
 
-    def counting(arguments):
+    def counting(arguments, records):
         made.append("Earlier" not in arguments)
-        return result(arguments)
+        return run_now(arguments, records)
 
-    with mock.patch.object(fp8._CAST, "result", counting):
+    with mock.patch.object(fp8._CAST, "run_now", counting):
         yield made
 
 
