@@ -20,7 +20,7 @@ def test_the_trainer_casts_once_for_each_step(tmp_path):
         trainer = trainer_for(model, arguments(tmp_path, gradient_accumulation_steps=2))
         if attached:
             attach(trainer)
-        with mock.patch.object(fp8._CAST, "result", wraps=fp8._CAST.result) as cast:
+        with mock.patch.object(fp8._CAST, "run_now", wraps=fp8._CAST.run_now) as cast:
             losses = trained(trainer)["loss"]
         return losses, sum("Earlier" not in call.args[0] for call in cast.call_args_list)
 
