@@ -35,4 +35,4 @@ plugins:
               - "!^(move_selection_bias|placement|scale_aux_loss|sum_over_batches|totals|weights)$"
               - "!^(add_free_rows|addressed|is_traced|measured_load|place|set_measured_load|stacks)$"
               - "!^(extra_repr|is_one_operator|matrices|named_sublayers|set_adapters|warn_if_traced)$"
-              - "!^(can_route_a_share|own_dispatcher|route_share)$"
+              - "!^(can_route_a_share|fp8_copies|own_dispatcher|route_share|takes_fp8)$"

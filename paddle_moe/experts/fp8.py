@@ -24,7 +24,7 @@ def keep_fp8_weights(model: nn.Layer) -> Iterator[None]:
     """
     require_layer("model", model)
     layers = model.sublayers(include_self=True)
-    kept = [copies for layer in layers if (copies := getattr(layer, "_fp8_copies", None))]
+    kept = [copies for layer in layers if (copies := getattr(layer, "fp8_copies", None))]
     for copies in kept:
         copies.keep()
     try:

@@ -73,7 +73,7 @@ class Experts(StackedExperts):
         self.activation = require_choice("activation", activation, _GATED + _PLAIN)
         self._gemm = require_choice("gemm", gemm, GEMM_CHOICES)
         require_flag("bias", bias)
-        self._fp8_copies = copies_for(precision, d_model, d_hidden)
+        self.fp8_copies = copies_for(precision, d_model, d_hidden)
         self.takes_fp8 = precision is not None
         if self.takes_fp8 and gemm == "portable":
             raise ValueError(
@@ -111,7 +111,7 @@ class Experts(StackedExperts):
         if not paddle.in_dynamic_mode():
             self._is_in_a_program = True
         return ExpertArguments(
-            up, down, self.activation, self.training, self._gemm, self._fp8_copies
+            up, down, self.activation, self.training, self._gemm, self.fp8_copies
         )
 
     def matrices(self) -> tuple[Tensor, Tensor]:

@@ -40,7 +40,7 @@ class FusedBlock(DispatchingLayer):
         super().__init__()
         self._d_hidden = require_fusable(stock.experts)
         self._gate_name, gate = routing.gate_name, Gate(stock, routing)
-        self._fp8_copies = copies_for(precision, gate.d_model, self._d_hidden)
+        self.fp8_copies = copies_for(precision, gate.d_model, self._d_hidden)
         self.training = gate.training = stock.training
         for name, child in stock.named_children():
             if name in (routing.gate_name, *_KEPT):
@@ -63,7 +63,7 @@ class FusedBlock(DispatchingLayer):
                 "experts that are spread over ranks train only under PaddleFormers' Trainer, after "
                 "the line `paddle_moe.paddleformers.attach(trainer)`"
             )
-        dispatcher, experts = self._dispatcher, arguments_of(self.experts, self._fp8_copies)
+        dispatcher, experts = self._dispatcher, arguments_of(self.experts, self.fp8_copies)
         ids, scores, _ = getattr(self, self._gate_name)(x)
         batch = Batch(x, ids, scores, in_fp8=experts.fp8 is not None)
         started = dispatcher.start(batch, (*experts.up, *experts.down))
