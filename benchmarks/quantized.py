@@ -16,7 +16,7 @@ from paddle_moe._paddle.tensors import adopt_values
 from .data import Array, decode, random_layer
 from .report import print_table
 from .shapes import SHAPES, Shape
-from .timing import Step, median_ratio
+from .timing import BATCH_MS, Step, median_ratio
 from .workload import NextLayer, synchronize, time_ms
 
 SHAPE = SHAPES["decode"]
@@ -42,13 +42,14 @@ def _rows() -> Iterator[list[str]]:
         for tokens in TOKENS:
             x = paddle.to_tensor(values["x"][:tokens])
             with _replayed(moe, x) as (step, y), _replayed(plain, x) as (baseline, expected):
-                figures = _figures(step, baseline)
+                figures = _figures(step, baseline if format else None, tokens)
                 error = _error(y, expected)
             if format and not ERRORS[format][0] < error < ERRORS[format][1]:
                 raise SystemExit(f"wrong {format} results at {tokens} tokens: an error of {error}")
             yield [*labels, str(tokens), "forward", *figures, f"{error:.3f}"]
-        steps = (_with_input_gradient(each, values) for each in (moe, plain))
-        yield [*labels, str(max(TOKENS)), "with x's gradient", *_figures(*steps), ""]
+        step, baseline = (_with_input_gradient(each, values) for each in (moe, plain))
+        figures = _figures(step, baseline if format else None, max(TOKENS))
+        yield [*labels, str(max(TOKENS)), "with x's gradient", *figures, ""]
 
 
 def _measured_layer(values: dict[str, Array], format: str | None) -> tuple[MoE, float]:
@@ -102,8 +103,10 @@ def _with_input_gradient(moe: MoE, values: dict[str, Array]) -> Step:
     return step
 
 
-def _figures(step: Step, baseline: Step) -> list[str]:
-    ratio = median_ratio(step, baseline, synchronize, turns=4)
+def _figures(step: Step, baseline: Step | None, tokens: int) -> list[str]:
+    # A large batch draws so much power that the card's clock falls, and needs time to settle.
+    turn_ms = 100 if tokens == max(TOKENS) else BATCH_MS
+    ratio = median_ratio(step, baseline, synchronize, 4, turn_ms) if baseline else 1
     return [f"{time_ms(step):.4f}", f"{1 / ratio:.2f}"]
 
 

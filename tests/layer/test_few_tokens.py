@@ -20,6 +20,7 @@ from support import Backend, Case, assert_close, to_tensor
 def test_output_and_gradients(gpu, dtype, tokens, sizes, arguments):
     case = Case(Backend("gpu", dtype), tokens, sizes, **arguments)
     results = case.step()
+    # Over so few tokens the router's gradient can all but cancel. The router's own tests have it.
     case.check({name: value for name, value in results.items() if name != "router"})
 
 

@@ -47,6 +47,10 @@ every_format = pytest.mark.parametrize("format", FORMATS)
 )
 def test_output_and_gradients(backend, format, tokens, sizes, arguments):
     case = QuantizedCase(backend, format, tokens, sizes, **arguments)
+    if (
+        tokens == 1
+    ):  # A random one can leave the router's gradient, a difference, all but cancelled.
+        case.y_grad = to_tensor(case.expected()["y"], backend.dtype)
     results = case.step()
     assert len(results) >= 3
     case.check(results)

@@ -44,7 +44,7 @@ bool HasFewRows(const Groups& groups, const Weights& weights, bool has_wgmma) {
   const int64_t rows = groups.max_rows, count = groups.count;
   if (weights.IsQuantized()) return rows <= std::max<int64_t>(8, (has_wgmma ? 6 : 64) * count);
   if (!groups.offsets) return rows * weights.width <= 256 * 128;  // A router's logits.
-  return rows <= std::max<int64_t>(8, count);
+  return rows <= std::max<int64_t>(8, 2 * count);
 }
 
 int32_t PartWidth(const Project& task) { return task.weights.width; }

@@ -14,12 +14,23 @@ __device__ void AddScored(const Pack<T>& pack, float score, Floats& sum) {
   for (int i = 0; i < kPackSize; ++i) sum.at[i] += score * values.at[i];
 }
 
-// One thread makes one pack of one token.
-template <typename T, bool kAligned, int kBatch>
+__device__ void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// One thread makes one pack of one token. A short kernel has one wave of blocks, and takes as long
+// as its trips to memory.
+template <typename T, bool kAligned, bool kIsShort>
 __global__ void SumSlots(Combine task) {
+  constexpr int kSlots = kIsShort ? 2 * kBatch : kBatch;
   const int packs = CeilDiv(task.width, kPackSize);
   const int64_t place = ThreadIndex() / packs;
   const int column = ThreadIndex() % packs * kPackSize;
+  // The experts' weights have pushed these out of L2. A prefetch reads nothing, so it may be early.
+  if (kIsShort && place < task.num_tokens && !task.tokens) {
+    PrefetchToL2(task.slot_rows + place * task.top_k);
+    if (task.scores) PrefetchToL2(static_cast<const float*>(task.scores) + place * task.top_k);
+  }
   PdlTriggerThenWait();
   if (place >= task.num_tokens) return;
   const int64_t token = task.tokens ? task.tokens[place] : place;
@@ -30,18 +41,18 @@ __global__ void SumSlots(Combine task) {
   const Pack<T> addend = extent.If(task.addend).Load(static_cast<const T*>(task.addend) + at);
 
   Floats sum = {};
-  for (int first = 0; first < task.top_k; first += kBatch) {
-    Pack<T> values[kBatch];
-    float scores[kBatch];
+  for (int first = 0; first < task.top_k; first += kSlots) {
+    Pack<T> values[kSlots];
+    float scores[kSlots];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kSlots; ++i) {
       const int64_t slot = token * task.top_k + first + i;
       const int64_t row = first + i < task.top_k ? task.slot_rows[slot] : -1;
       values[i] = extent.If(row >= 0).Load(rows + row * task.width);
       scores[i] = all_scores && row >= 0 ? all_scores[slot] : 1;
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) AddScored(values[i], scores[i], sum);
+    for (int i = 0; i < kSlots; ++i) AddScored(values[i], scores[i], sum);
   }
   AddScored(addend, 1, sum);
   extent.Store(static_cast<T*>(task.output) + at, Round<T>(sum));
@@ -128,14 +139,13 @@ using namespace cuda;
 
 void Run(const Combine& task, const Gpu& gpu) {
   const Grid grid = Cover(task.num_tokens, CeilDiv(task.width, kPackSize));
-  // With one wave of blocks, only the number of trips to memory counts.
   const bool is_short = task.top_k > kBatch && grid.blocks.x <= unsigned(NumMultiprocessors());
   WithElement(task.dtype, [&](auto element) {
     WithAlignment(task.width, [&](auto aligned) {
       using T = decltype(element);
       constexpr bool kAligned = decltype(aligned)::value;
-      Launch(is_short ? SumSlots<T, kAligned, 2 * kBatch> : SumSlots<T, kAligned, kBatch>, grid,
-             gpu, task);
+      Launch(is_short ? SumSlots<T, kAligned, true> : SumSlots<T, kAligned, false>, grid, gpu,
+             task);
     });
   });
 }

@@ -267,15 +267,22 @@ void LaunchStreaming(const SwappedProduct<typename S::T>& product, int warps, bo
          gpu, product, starts_early);
 }
 
-// With few blocks, each gets more warps, up to about `warps_each` for each multiprocessor.
+// How many warps a block gets. The numbers are the best of those that were timed on an H200.
+struct WarpRule {
+  int deep;  // The fewest for a long reduction. A short one starts from 2.
+  int each;  // Few blocks get more, until the card has about this many for each multiprocessor,
+  int most;  // or a block has these.
+};
+
 template <typename S>
-void RunStreaming(const SwappedProduct<typename S::T>& product, int warps_each, bool starts_early,
+void RunStreaming(const SwappedProduct<typename S::T>& product, WarpRule rule, bool starts_early,
                   const Gpu& gpu) {
-  const int64_t wanted = warps_each * NumMultiprocessors() / MostBlocks<S>(product);
+  constexpr int kDeepSteps = 48;
+  const int64_t wanted = rule.each * NumMultiprocessors() / MostBlocks<S>(product);
   const int steps = CeilDiv(product.input.width, kCodeTile) * product.epilogue.Parts();
-  int warps = 2;
+  int warps = steps >= kDeepSteps ? rule.deep : 2;
   while (2 * warps <= wanted && warps < steps) warps *= 2;
-  LaunchStreaming<S>(product, warps, starts_early, gpu);
+  LaunchStreaming<S>(product, std::min(warps, rule.most), starts_early, gpu);
 }
 
 }  // namespace paddle_moe::portable
@@ -289,13 +296,15 @@ void paddle_moe::cuda::RunStreamingGemm(const SwappedProduct<T>& product, bool s
     using Wide = Streaming<T, PlainStream<T, 4>, kMmaRows, 2>;
     using Narrow = Streaming<T, PlainStream<T, 1>, kMmaRows, 2>;
     return MostBlocks<Wide>(product) >= NumMultiprocessors() / 4
-               ? RunStreaming<Wide>(product, 10, starts_early, gpu)
-               : RunStreaming<Narrow>(product, 24, starts_early, gpu);
+               ? RunStreaming<Wide>(product, {4, 10, 4}, starts_early, gpu)
+               : RunStreaming<Narrow>(product, {4, 24, 8}, starts_early, gpu);
   }
   WithFormat(product.weights.format, [&](auto format) {
     using Codes = CodeStream<T, decltype(format)::value>;
+    const int deep = CodeBits(decltype(format)::value) == 8 ? 6 : 4;
     product.groups.max_rows <= int64_t{kMmaRows} * product.groups.count
-        ? RunStreaming<Streaming<T, Codes, kMmaRows, 2>>(product, 64, starts_early, gpu)
-        : RunStreaming<Streaming<T, Codes, 4 * kMmaRows, 2>>(product, 32, starts_early, gpu);
+        ? RunStreaming<Streaming<T, Codes, kMmaRows, 2>>(product, {deep, 64, 12}, starts_early, gpu)
+        : RunStreaming<Streaming<T, Codes, 4 * kMmaRows, 2>>(product, {4, 32, 4}, starts_early,
+                                                             gpu);
   });
 }
