@@ -26,7 +26,7 @@ __global__ void SumSlots(Combine task) {
   const int packs = CeilDiv(task.width, kPackSize);
   const int64_t place = ThreadIndex() / packs;
   const int column = ThreadIndex() % packs * kPackSize;
-  // The experts' weights have pushed these out of L2. A prefetch reads nothing, so it may be early.
+  // The weights may have pushed these out of L2. A prefetch yields no value, so it can be early.
   if (kIsShort && place < task.num_tokens && !task.tokens) {
     PrefetchToL2(task.slot_rows + place * task.top_k);
     if (task.scores) PrefetchToL2(static_cast<const float*>(task.scores) + place * task.top_k);
