@@ -60,10 +60,15 @@ class QuantizedExperts(Experts):
             self._refuse_training(AttributeError)
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in MATRICES:  # No call would use it.
+            self._refuse_training(AttributeError)
+        super().__setattr__(name, value)
+
     def _refuse_training(self, error: type[Exception]) -> NoReturn:
         raise error(
             f"these experts are quantised to {self.format}, so they have no up_weight or "
-            "down_weight to read or train. add_lora trains adapters on top of them"
+            "down_weight to read, set or train. add_lora trains adapters on top of them"
         )
 
 

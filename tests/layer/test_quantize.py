@@ -288,6 +288,8 @@ def test_the_quantised_weights_cannot_be_trained():
     assert [name for name, _ in case.moe.named_parameters()] == ["router.weight"]
     with pytest.raises(AttributeError, match=r"quantised to fp8.* add_lora"):
         case.moe.experts.up_weight.trainable = True
+    with pytest.raises(AttributeError, match="quantised to fp8"):
+        case.moe.experts.up_weight = Experts(128, 64, 6).up_weight
     case.moe.state_dict()["experts.down_weight_fp8"].trainable = True
     with pytest.raises(RuntimeError, match=r"quantised to fp8.* add_lora"):
         case.moe(case.x)
