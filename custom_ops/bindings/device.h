@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 #include <stdexcept>
+#include <utility>
 
 #include "bindings/checks.h"
 #include "bindings/compat.h"
@@ -83,10 +84,7 @@ class Device {
             " must be on a CPU or a CUDA GPU, got ", place_);
 #ifdef PADDLE_MOE_WITH_CUDA
     scope_.emplace(place_.GetDeviceId());
-    gpu_ = {scope_->Stream(first), backend, [this](size_t bytes) {
-              const Shape shape{static_cast<int64_t>(bytes)};
-              return Data(scratch_.emplace_back(Empty(shape, DataType::UINT8)));
-            }};
+    gpu_ = {scope_->Stream(first), backend, [this](size_t bytes) { return Scratch(bytes); }};
 #else
     Require(false, name, " is on a GPU, but paddle_moe was built without CUDA");
 #endif
@@ -124,6 +122,11 @@ class Device {
   Pair EmptyPair(int64_t first_bytes, int64_t second_bytes) const {
     const Tensor room = Empty({Aligned(first_bytes) + second_bytes}, DataType::UINT8);
     return {room, Data<char>(room), Data<char>(room) + Aligned(first_bytes)};
+  }
+
+  // Spares an allocation: one kernel may take this as scratch memory, before it is first written.
+  void OfferAsScratch(const Tensor& unwritten) const {
+    offered_ = Data(unwritten), offered_bytes_ = Bytes(unwritten);
   }
 
   Tensor Zeros(const Shape& shape, DataType dtype) const {
@@ -213,13 +216,19 @@ class Device {
     return IsCpu() || reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
   }
 
+  void* Scratch(int64_t bytes) const {
+    if (offered_ && bytes <= offered_bytes_) return std::exchange(offered_, nullptr);
+    return Data(scratch_.emplace_back(Empty({bytes}, DataType::UINT8)));
+  }
+
   const char* name_;
   paddle::Place place_;
-  mutable Tensors copies_;
+  mutable Tensors copies_, scratch_;
+  mutable void* offered_ = nullptr;
+  mutable int64_t offered_bytes_ = 0;
 #ifdef PADDLE_MOE_WITH_CUDA
   std::optional<GpuScope> scope_;
-  mutable Gpu gpu_{};
-  mutable Tensors scratch_;
+  Gpu gpu_{};
 #endif
 };
 

@@ -28,15 +28,15 @@ int32_t* ExpertPass::row_tokens() const {
 
 Tensor ExpertPass::Forward(const Shape& shape) const {
   Sort();
-  return ForwardOnceSorted(shape);
+  const Tensor y = device_.Empty(shape, weights_.dtype);
+  ForwardOnceSorted(Data(y));
+  return y;
 }
 
-Tensor ExpertPass::ForwardOnceSorted(const Shape& shape) const {
+void ExpertPass::ForwardOnceSorted(void* y) const {
   const ForwardRows rows = NewForwardRows();
   RunExperts(rows);
-  const Tensor y = device_.Empty(shape, weights_.dtype);
-  device_.Launch(SumOverSlots(rows.outputs, /*is_scored=*/true, Data(y)));
-  return y;
+  device_.Launch(SumOverSlots(rows.outputs, /*is_scored=*/true, y));
 }
 
 void ExpertPass::Backward(const void* y_grad, const ExpertGrads& grads,

@@ -92,7 +92,7 @@ class ExpertPass {
 
   SortSlots Sorting() const;
   void Sort() const { device_.Launch(Sorting()); }
-  Tensor ForwardOnceSorted(const Shape& shape) const;
+  void ForwardOnceSorted(void* y) const;
   ForwardRows NewForwardRows() const;
   void RunExperts(const ForwardRows& rows) const;
 

@@ -102,9 +102,12 @@ Tensors Forward(const Call& call) {
   const ExpertPass experts = layer.Experts(memory);
   const Shape shape = call.shape("X");
   if (layer.router) {
+    const Tensor y = layer.device.Empty(shape, layer.weights.dtype);
+    layer.router->device.OfferAsScratch(y);
     const SortSlots sort = experts.Sorting();
     layer.router->pass.Forward(layer.record.NewDecisionIn(memory), &sort);
-    return {experts.ForwardOnceSorted(shape), record};
+    experts.ForwardOnceSorted(Data(y));
+    return {y, record};
   }
   return {layer.spread ? layer.spread->Forward(experts, shape) : experts.Forward(shape), record};
 }

@@ -26,7 +26,9 @@ class Record {
     Reserve(kScores, slots * wide);
     const int64_t logit_bytes = wide * gating->num_tokens * gating->num_experts;
     Reserve(kLogits, gating->BackwardNeedsLogits() * logit_bytes);
-    lends_to_logits_ = starts_[kLogits] == kAbsent && logit_bytes <= pre_activation_bytes;
+    const bool can_borrow = logit_bytes <= pre_activation_bytes;
+    room_for_logits_ = can_borrow ? kPreActivation : kPassingLogits;
+    Reserve(kPassingLogits, (!can_borrow && logit_bytes <= kFewBytes) * logit_bytes);
     Reserve(kCounts, gating->NumCounts() * sizeof(int32_t));
     Reserve(kLoss, wide);
   }
@@ -43,10 +45,11 @@ class Record {
             Find<int32_t>(kCounts, memory), Find(kLoss, memory)};
   }
 
-  // Logits that need not be kept borrow the place of the pre-activation, which comes later.
+  // Logits that need not be kept borrow the place of the pre-activation, which comes later. A few
+  // get a place of their own, since that costs less than an allocation.
   Decision NewDecisionIn(void* memory) const {
     Decision decision = DecisionIn(memory);
-    if (lends_to_logits_) decision.logits = Find(kPreActivation, memory);
+    if (!decision.logits) decision.logits = Find(room_for_logits_, memory);
     return decision;
   }
 
@@ -59,11 +62,12 @@ class Record {
     kIds,
     kScores,
     kLogits,
+    kPassingLogits,
     kCounts,
     kLoss,
     kNumParts
   };
-  static constexpr int64_t kAbsent = -1;
+  static constexpr int64_t kAbsent = -1, kFewBytes = 1 << 17;
 
   void Reserve(Part part, int64_t bytes) {
     starts_[part] = bytes > 0 ? bytes_ : kAbsent;
@@ -78,7 +82,7 @@ class Record {
 
   std::array<int64_t, kNumParts> starts_;
   int64_t bytes_ = 0;
-  bool lends_to_logits_ = false;
+  Part room_for_logits_ = kPassingLogits;
 };
 
 }  // namespace paddle_moe

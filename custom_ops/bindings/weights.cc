@@ -102,7 +102,7 @@ ProductGrads GradsOf(const Gradients& gradients, const ProductNames& names) {
 }
 
 Shape MatrixShape(const Call& call, const ProductNames& names) {
-  const Shape shape = call.shape(names.weight);
+  Shape shape = call.shape(names.weight);
   if (!IsTiles(shape)) return shape;
   return {shape[0], NumElements({shape[2], kCodeTile}), NumElements({shape[1], kCodeTile})};
 }
