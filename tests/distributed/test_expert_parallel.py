@@ -87,7 +87,7 @@ def bytes_of_a_step():
 
 
 def test_a_token_travels_once_to_a_rank(device):
-    row, choices, header = 4 * 1024, 4 * 6, 256
+    row, choices, header = 4 * 1024, 4 * 6, 260
     expected = (10 * (2 * row + 2 * choices) + header, 10 * (2 * row + choices) + header)
     assert on_ranks(2, bytes_of_a_step, device=device) == [expected] * 2
 

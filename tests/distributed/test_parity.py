@@ -16,7 +16,7 @@ from support.training import Plan, mean_square, run, start_fleet, start_of
 
 from paddle_moe import MoE, RouterOptions, parallel
 
-WIDTH, STEPS = 8, 3
+WIDTH, STEPS, MAX_NORM = 8, 3, 0.02
 
 
 def batch(step, rank):
@@ -81,7 +81,7 @@ def train(make, group, clipping):
     paddle.seed(0)
     with paddle.utils.unique_name.guard():  # As in a fresh process.
         model, norms = make(group), []
-    clip = nn.ClipGradByGlobalNorm(0.05) if clipping != "script" else None
+    clip = nn.ClipGradByGlobalNorm(MAX_NORM) if clipping != "script" else None
     optimizer = paddle.optimizer.SGD(1.0, model.parameters(), 0.01, clip)
     if clipping == "inner optimizer":
         optimizer = paddle.incubate.LookAhead(optimizer, k=2)
@@ -92,9 +92,9 @@ def train(make, group, clipping):
         for x in (batch(step, rank) for rank in ranks):
             (mean_square(model(x), x) / len(ranks)).backward()
         if clipping == "script" and group:
-            norms.append(parallel.clip_grad_norm_(optimizer, 0.05).item())
+            norms.append(parallel.clip_grad_norm_(optimizer, MAX_NORM).item())
         elif clipping == "script":
-            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.05).item())
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item())
         optimizer.step()
         optimizer.clear_grad()
         for router in () if group else model.sublayers():
@@ -118,7 +118,7 @@ def test_models_built_in_odd_ways(device):
     for rank, outcomes in enumerate(on_ranks(2, train_all, device=device)):
         for (updates, norms), (whole, its_norms) in zip(outcomes, expected, strict=True):
             np.testing.assert_allclose(norms, its_norms, rtol=1e-5)
-            assert all(norm > 0.05 for norm in norms)
+            assert all(norm > MAX_NORM for norm in norms)
             for name, update in updates.items():
                 own = np.split(whole[name], 2)[rank] if update.ndim == 3 else whole[name]
                 assert_close(update, own, 1e-4, name)

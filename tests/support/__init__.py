@@ -33,6 +33,8 @@ DEVICES = ["cpu", "gpu"] if paddle.device.cuda.device_count() else ["cpu"]
 PLAIN_BACKENDS = [Backend(device, "float32") for device in DEVICES]
 BACKENDS = [*PLAIN_BACKENDS, Backend("cpu", "float64"), Backend("cpu", "bfloat16")]
 if "gpu" in DEVICES:
+    # NVIDIA_TF32_OVERRIDE alone lets a rare process multiply in TF32 all the same.
+    paddle.base.core.set_cublas_switch(False)
     BACKENDS += [
         Backend("gpu", dtype, gemm)
         for dtype in ("float16", "bfloat16")
