@@ -87,6 +87,7 @@ def _replayed(moe: MoE, x: Tensor) -> Iterator[tuple[Step, Tensor]]:
         graph.capture_begin()
         y = moe(x)
         graph.capture_end()
+    graph.replay()  # A capture computes nothing.
     yield graph.replay, y
     graph.reset()
 
