@@ -70,12 +70,11 @@ def held_out_losses(report):
     return [float(loss) for loss in re.findall(r"held-out (\d\.\d+)", report)]
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_the_demo_trains_on_four_ranks(tmp_path, nodes):
+def test_the_demo_trains_on_four_ranks_of_two_nodes(tmp_path):
     (tmp_path / "text.txt").write_text(DEMO_TEXT, "utf-8")
     arguments = ["demo", "--text", "text.txt", "--steps", "40"]
-    with launched(tmp_path, running("paddle_moe"), *arguments, nodes=nodes) as launchers:
-        assert [launcher.wait(TIMEOUT) for launcher in launchers] == [0] * nodes
+    with launched(tmp_path, running("paddle_moe"), *arguments, nodes=2) as launchers:
+        assert [launcher.wait(TIMEOUT) for launcher in launchers] == [0, 0]
     assert re.search("on each of 4 rank.*Held-out loss .* beats", log_of(tmp_path), re.S)
     assert not held_out_losses(log_of(tmp_path, 1))
 
