@@ -59,6 +59,7 @@ MOE_INLINE void ConsumeFp8(const G& gemm, uint32_t base, int warp) {
   // different registers, and spill.
   const bool never = gemm.problem.columns == 0;
   const auto release = [&] {
+    __syncwarp();  // Every lane has read the stage's scales.
     ArriveInBothIf(Lane() == 0, state.Empty(), partner);
     state.Advance();
   };

@@ -59,6 +59,12 @@ class WarpCodes {
   Strip strips_[kStrips];
 };
 
+// Every lane has read from the stage, but one arrives for the warp.
+MOE_INLINE void ReleaseStage(uint32_t empty) {
+  __syncwarp();
+  ArriveIf(Lane() == 0, empty);
+}
+
 template <typename T, bool kTransposed, int kRows, WeightFormat kFormat>
 MOE_INLINE void Multiply(Sums& sums, Stage<kFormat>& stage, int steps, int warp, bool gated) {
   WarpCodes<T, kFormat, kTransposed> codes;
@@ -87,7 +93,7 @@ MOE_INLINE void Multiply(Sums& sums, Stage<kFormat>& stage, int steps, int warp,
     stage.Advance();
     if (step + 1 < steps) read_codes();
     WgmmaWait<0>();
-    ArriveIf(Lane() == 0, in_use);
+    ReleaseStage(in_use);
   }
   FenceAccumulators(sums[0]);
   FenceAccumulators(sums[1]);
@@ -118,7 +124,7 @@ MOE_INLINE void AddLowRank(Sums& sums, Stage<kFormat>& stage, int rank, int warp
     WgmmaWait<0>();
     FenceAccumulators(sums[0]);
     FenceAccumulators(sums[1]);
-    ArriveIf(Lane() == 0, stage.Empty());
+    ReleaseStage(stage.Empty());
   }
 }
 
