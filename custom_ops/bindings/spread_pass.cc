@@ -21,12 +21,13 @@ SpreadPass::SpreadPass(const Device& device, const Call& call)
       started_(call.Has("Y@GRAD") ? nullptr : TakeOverTransfers(call)) {}
 
 Batch SpreadPass::Arrivals() const {
-  const Tensor& ids = call_.tensor("RowIds");
+  const Tensor* ids = started_ ? &started_->ids : call_.optional("RowIds");
+  Require(ids || !call_.Has(kDown.bias), "down_bias needs the arriving tokens' ids");
   return {.x = device_.Read("x", call_.tensor("Rows")),
           .ids = {device_.Read("ids", ids)},
           .scores = started_ ? Data(started_->scores) : nullptr,
           .top_k = top_k_,
-          .num_slots = static_cast<int32_t>(ids.numel()),
+          .num_slots = static_cast<int32_t>(call_.shape("Rows").front() * top_k_),
           .num_rows = static_cast<int32_t>(itinerary_.facts.num_slots),
           .is_fp8 = AreRowsFp8()};
 }

@@ -11,7 +11,8 @@ class SpreadPass {
  public:
   SpreadPass(const Device& device, const Call& call);
 
-  // The tokens that this rank's experts get. Only the forward pass has their scores.
+  // The tokens that this rank's experts get. The backward pass lacks their scores, and has their
+  // ids only if "RowIds" is among the operands.
   Batch Arrivals() const;
 
   // `experts` is the pass over `Arrivals`. All else is of the tokens at home.

@@ -182,7 +182,7 @@ class Dispatch {
                bool wants_gradient) {
     Departure& tokens = started_->tokens;
     const int64_t count = itinerary.received.total();
-    const Tensor row_ids = LentIds(count);
+    const Tensor row_ids = started_->ids = LentIds(count);
     const Tensor rows = tokens.at_experts = Lent(count, tokens_);
     started_->scores = Lent(count, scores_);
     QueueRows(stream_.transport(), itinerary.sent, ids, itinerary.received, row_ids);

@@ -7,7 +7,7 @@ namespace paddle_moe {
 
 struct StartedPipeline {
   Departure tokens;
-  Tensor scores;  // Of the arriving tokens.
+  Tensor ids, scores;  // Of the arriving tokens.
   Event choices_arrived;
 };
 
