@@ -29,11 +29,11 @@ class LoraAdapter(nn.Layer):
         if is_quantized(weight):
             fan_in, fan_out = TILE * fan_out, TILE * fan_in
         dtype = _wide_dtype(weight)
-        start = ExpertUniform(experts, bound=1 / math.sqrt(fan_in))
-        self.a = self.create_parameter([count, fan_in, rank], None, dtype, False, start)
-        self.b = self.create_parameter(
-            [count, rank, fan_out], None, dtype, False, nn.initializer.Constant(0)
-        )
+        # `set_global_initializer` would override a default initializer, but not these.
+        uniform = paddle.ParamAttr(initializer=ExpertUniform(experts, bound=1 / math.sqrt(fan_in)))
+        zeros = paddle.ParamAttr(initializer=nn.initializer.Constant(0))
+        self.a = self.create_parameter([count, fan_in, rank], uniform, dtype)
+        self.b = self.create_parameter([count, rank, fan_out], zeros, dtype)
         self.register_buffer("scale", paddle.full([count, 1, 1], scale, dtype))
         self.to(device=device_of(weight))
 

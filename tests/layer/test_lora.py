@@ -126,6 +126,18 @@ def test_it_starts_as_the_identity_and_only_adapters_train(device):
     ]
 
 
+def test_a_global_initializer_does_not_reach_the_adapters():
+    moe, x = MoE(16, 24, 4, 2), paddle.randn([9, 16])
+    before = moe(x).numpy()
+    nn.initializer.set_global_initializer(nn.initializer.Constant(1))
+    try:
+        add_lora(moe, 4)
+    finally:
+        nn.initializer.set_global_initializer(None)
+    assert_array_equal(moe(x).numpy(), before)
+    assert len(np.unique(moe.experts.up_lora.a.numpy())) > 1
+
+
 def test_merging_gives_the_adapted_weights_under_the_old_keys(backend):
     case = LoraCase(backend, bias=True)
     weights, expected = case.weights(), case.expected()["y"]
