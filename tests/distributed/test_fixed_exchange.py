@@ -5,8 +5,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle import nn
-from paddle.device.cuda.graphs import CUDAGraph
-from support import Backend, assert_close, to_float64, to_tensor
+from support import Backend, assert_close, captured_step, to_float64, to_tensor
 from support.ranks import on_ranks
 from support.spread import check_step, spread_case
 
@@ -133,23 +132,17 @@ def replay():
     backend, tokens = Backend("gpu", "bfloat16"), [LIMIT, 7, 15, 1][: group.nranks]
     own, whole, rows, experts = spread_case(backend, tokens, group, bias=True)
     parallel.limit_tokens(own.moe, LIMIT)
-    own.step()
-    graph = CUDAGraph()
-    graph.capture_begin()
-    try:
-        results = own.step()
-    finally:
-        graph.capture_end()
-    del results["router"]
-    for _ in range(3):
-        whole.x = whole.random(whole.x.shape)
-        with paddle.no_grad():
-            own.x.copy_(to_tensor(whole.rows(whole.x)[rows], backend.dtype), True)
-        graph.replay()
-        expected = whole.expected()
-        for name, actual in results.items():
-            wanted = expected[name][rows if name in ("x", "y") else experts]
-            assert_close(actual, wanted, backend.tolerance, name)
+    with captured_step(own) as (graph, results):
+        del results["router"]
+        for _ in range(3):
+            whole.x = whole.random(whole.x.shape)
+            with paddle.no_grad():
+                own.x.copy_(to_tensor(whole.rows(whole.x)[rows], backend.dtype), True)
+            graph.replay()
+            expected = whole.expected()
+            for name, actual in results.items():
+                wanted = expected[name][rows if name in ("x", "y") else experts]
+                assert_close(actual, wanted, backend.tolerance, name)
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -4,8 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from numpy.testing import assert_array_equal
-from paddle.device.cuda.graphs import CUDAGraph
-from support import TOLERANCES, Backend, Case, to_float64, to_tensor
+from support import TOLERANCES, Backend, Case, captured_step, to_float64, to_tensor
 
 from paddle_moe import MoE, RouterOptions, set_aux_loss_scale
 from paddle_moe._paddle.tensors import dtype_name
@@ -54,18 +53,11 @@ def test_a_step_replays_from_a_cuda_graph_with_new_routing(gemm):
     """A capture fails if anything waits for the device, so this also shows that nothing does."""
     options = {"balance_loss": 8.0}
     case = Case(Backend("gpu", "bfloat16", gemm), 3000, (64, 48, 8, 2), options, bias=True)
-    case.step()
-    graph = CUDAGraph()
-    graph.capture_begin()
-    try:
-        results = case.step()
-    finally:
-        graph.capture_end()
-    with paddle.no_grad():
-        case.x.copy_(case.random(case.x.shape), True)
-    graph.replay()
-    case.check(results, case.expected(aux_grad=1.0))
-    graph.reset()
+    with captured_step(case) as (graph, results):
+        with paddle.no_grad():
+            case.x.copy_(case.random(case.x.shape), True)
+        graph.replay()
+        case.check(results, case.expected(aux_grad=1.0))
 
 
 def test_a_layer_moved_to_the_cpu_routes_alike():

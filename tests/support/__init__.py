@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import paddle
+from paddle.device.cuda.graphs import CUDAGraph
 
 import reference
 from paddle_moe import MoE, RouterOptions
@@ -161,3 +162,17 @@ class Case:
         for name, actual in results.items():
             wanted = expected[name].reshape(self.x.shape) if name in ("x", "y") else expected[name]
             assert_close(actual, wanted, tolerance or self.backend.tolerance, name)
+
+
+@contextlib.contextmanager
+def captured_step(case):
+    """Give a CUDA graph of the case's step, and the results that each replay overwrites."""
+    case.step()
+    graph = CUDAGraph()
+    graph.capture_begin()
+    try:
+        results = case.step()
+    finally:
+        graph.capture_end()
+    yield graph, results
+    graph.reset()
