@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 
 from paddle_moe import keep_fp8_weights
+from paddle_moe.experts.fp8 import fp8_copies_in
 
 from .data import decode
 from .report import print_table
 from .shapes import SHAPES
-from .timing import settled_ms
+from .timing import Step, settled_ms
 from .workload import Workload, synchronize
 
 # Three products in a row each add about 4%, from rounding their two operands.
 LEAST_ERROR, MOST_ERROR = 0.03, 0.08
 TURNS = 3
+WAYS = ("Kept", "Searched", "Cast")
 
 
 def report(shapes: list[str]) -> None:
-    """Print the speed-ups with the weights already cast, and with a cast in each call."""
-    header = ["Shape", "Forward ms", "Step ms", "Forward", "Step", "Forward with cast"]
-    header += ["Step with cast", "Error of y", "Held MiB, bfloat16", "Held MiB, kept", "Held MiB"]
+    """Print the speed-ups for each thing that a call may have to do with the weights."""
+    header = ["Shape", "Forward ms", "Step ms"]
+    header += [f"{way}: {part}" for way in WAYS for part in ("forward", "step")]
+    header += ["Error of y", "Held MiB, bfloat16", "Held MiB", "Copies' MiB"]
     rows = (_row(name) for name in shapes if SHAPES[name].trains)
     print_table("Time in bfloat16, and FP8's speed-up over it", header, rows)
 
@@ -33,9 +37,11 @@ def _row(name: str) -> list[str]:
     error = _error_of_y(fp8, plain)
     if not LEAST_ERROR < error < MOST_ERROR:
         raise SystemExit(f"wrong FP8 results at {plain.shape}: a relative error of {error}")
-    ways = (plain, False), (fp8, True), (fp8, False)
-    turns = np.array([[_figures(*way) for way in ways] for _ in range(TURNS)])
-    times, held = turns[..., :2], turns[-1, :, 2]
+    ways = (plain, ""), *((fp8, way) for way in WAYS)
+    times = np.array([[_times(*way) for way in ways] for _ in range(TURNS)])
+    held = [plain.held_mib(), fp8.held_mib()]
+    _forget_copies(fp8)
+    held.append(fp8.held_mib() - held[-1])
     speed_ups = np.median(times[:, :1] / times[:, 1:], axis=0)
     return [
         name,
@@ -46,10 +52,20 @@ def _row(name: str) -> list[str]:
     ]
 
 
-def _figures(workload: Workload, keeps: bool) -> list[float]:
-    with keep_fp8_weights(workload.moe) if keeps else nullcontext():
-        times = [settled_ms(step, synchronize) for step in (workload.forward, workload.step)]
-        return [*times, workload.held_mib()]
+def _times(workload: Workload, way: str) -> list[float]:
+    def call(step: Step) -> None:
+        if way == "Cast":  # As after an optimizer's step, which changes every block.
+            _forget_copies(workload)
+        step()
+
+    with keep_fp8_weights(workload.moe) if way == "Kept" else nullcontext():
+        steps = workload.forward, workload.step
+        return [settled_ms(partial(call, step), synchronize) for step in steps]
+
+
+def _forget_copies(workload: Workload) -> None:
+    for copies in fp8_copies_in(workload.moe):
+        copies.forget()
 
 
 def _error_of_y(workload: Workload, baseline: Workload) -> float:

@@ -3,7 +3,6 @@
 
 #include <numeric>
 #include <optional>
-#include <stdexcept>
 #include <utility>
 
 #include "bindings/checks.h"
@@ -186,11 +185,7 @@ class Device {
   void Launch(const Task& task) const {
     if (IsCpu()) return Run(task, Cpu{});
 #ifdef PADDLE_MOE_WITH_CUDA
-    try {
-      Run(task, gpu_);
-    } catch (const std::runtime_error& error) {
-      PADDLE_THROW(phi::errors::External("%s", error.what()));
-    }
+    Run(task, gpu_);
     scratch_.clear();
 #endif
   }

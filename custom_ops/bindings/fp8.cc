@@ -5,6 +5,8 @@
 namespace paddle_moe {
 namespace {
 
+constexpr const char *kNow = "Fp8Now", *kThen = "Fp8Then";
+
 void RequireFp8(const Device& device, DataType dtype) {
   const bool is_wide = dtype == DataType::FLOAT32 || dtype == DataType::FLOAT64;
   Require(dtype == DataType::BFLOAT16 || (device.IsCpu() && is_wide),
@@ -48,19 +50,25 @@ struct Cursor {
   }
 };
 
-// Dygraph's operator that makes the copies, for the experts' operands and for tokens like "X".
-// Given "Earlier", it instead casts into that, if it sees that the weights have changed.
-Tensors Cast(const Call& call) {
-  const Device device("up_weight", call.tensor(kUp.weight));
-  const ExpertWeights weights = ReadExpertWeights(device, call);
-  RequireFp8(device, weights);
-  const Tensor* earlier = call.optional("Earlier");
-  const bool with_backward = call.attribute<bool>("with_backward");
-  const Shape shape{Fp8Weights(weights, nullptr).Bytes(with_backward)};
-  if (earlier) RequireShape("the earlier FP8 weights", earlier->shape(), shape);
-  const Tensor fresh = device.EmptyIf(!earlier, shape, DataType::UINT8);
-  const Fp8Weights all(weights, earlier ? device.Read("the FP8 weights", earlier) : Data(fresh));
+// What has been done to one set of copies. It lies in a tensor of int64 on the host: "Fp8Now" goes
+// with the copies, and "Fp8Then" is what that held when a call began.
+struct History {
+  int64_t casts, searches;
+  int64_t was_put_back;  // A backward pass made the last search, so not for the caller's weights.
 
+  void Note(CastWeights::Choice choice, bool puts_back) {
+    ++casts;
+    if (choice != CastWeights::kChangedIfASampleShows) ++searches, was_put_back = puts_back;
+  }
+};
+
+// Null if there is none, or if a hook on saved tensors has moved it.
+History* HistoryIn(const Tensor* tensor) {
+  return tensor && tensor->is_cpu() ? Data<History>(*tensor) : nullptr;
+}
+
+void CastInto(const Device& device, const ExpertWeights& weights, void* memory, bool with_backward,
+              bool takes_samples, CastWeights::Choice choice) {
   const auto cast = [&](const ProductOperands& operands, const Fp8Weights::Copies& copies) {
     device.Launch(CastWeights{.dtype = device.LayerType(weights.dtype),
                               .weights = operands.weight,
@@ -69,19 +77,48 @@ Tensors Cast(const Call& call) {
                               .out = copies.backward.width,
                               .forward = copies.forward,
                               .backward = with_backward ? copies.backward : Fp8Matrix{},
-                              .samples = call.attribute<bool>("is_kept") ? copies.samples : nullptr,
-                              .if_changed = earlier != nullptr});
+                              .fingerprints = copies.fingerprints,
+                              .samples = takes_samples ? copies.samples : nullptr,
+                              .choice = choice});
   };
+  const Fp8Weights all(weights, memory);
   cast(weights.up, all.up);
   cast(weights.down, all.down);
-  return {fresh};
 }
 
-const Operator kCast{"cast_weights",
-                     {"X", kUp.weight, kDown.weight, paddle::Optional("Earlier")},
-                     {"activation: std::string", "with_backward: bool", "is_kept: bool"},
-                     {kFp8Weights},
-                     Cast};
+// Dygraph's operator that makes the copies, for the experts' operands and for tokens like "X".
+// Given earlier ones and their history, it instead casts into those the blocks that have changed.
+Tensors Cast(const Call& call) {
+  const Device device("up_weight", call.tensor(kUp.weight));
+  const ExpertWeights weights = ReadExpertWeights(device, call);
+  RequireFp8(device, weights);
+  const bool with_backward = call.attribute<bool>("with_backward");
+  const bool takes_samples = call.attribute<bool>("takes_samples");
+  const Shape shape{Fp8Weights(weights, nullptr).Bytes(with_backward)};
+  if (!call.Has(kFp8Weights)) {
+    const Tensor copies = device.Empty(shape, DataType::UINT8);
+    CastInto(device, weights, Data(copies), with_backward, takes_samples, CastWeights::kAll);
+    return {copies, HostTensor({0, 0, 0}), HostTensor({0, 0, 0})};
+  }
+
+  const Tensor &copies = call.tensor(kFp8Weights), &history = call.tensor(kNow);
+  RequireShape("the earlier FP8 weights", copies.shape(), shape);
+  History& now = *HistoryIn(&history);
+  const bool trusts = call.attribute<bool>("trusts_samples") && !now.was_put_back;
+  const auto choice = trusts ? CastWeights::kChangedIfASampleShows : CastWeights::kChanged;
+  now.Note(choice, /*puts_back=*/false);
+  CastInto(device, weights, device.Read("the FP8 weights", copies), with_backward, takes_samples,
+           choice);
+  return {copies, history, HostTensor({now.casts, now.searches, now.was_put_back})};
+}
+
+const Operator kCast{
+    "cast_weights",
+    {"X", kUp.weight, kDown.weight, paddle::Optional(kFp8Weights), paddle::Optional(kNow)},
+    {"activation: std::string", "with_backward: bool", "takes_samples: bool",
+     "trusts_samples: bool"},
+    {kFp8Weights, kNow, kThen},
+    Cast};
 const bool kRegistered = Register<kCast>();
 
 }  // namespace
@@ -95,6 +132,8 @@ Fp8Weights::Fp8Weights(const ExpertWeights& weights, void* memory) {
   down.forward = copy(weights.d_model, weights.d_hidden);
   for (Copies* copies : {&up, &down}) {
     const int64_t blocks = copies->forward.rows / kFp8Block * (copies->forward.width / kFp8Block);
+    copies->fingerprints =
+        reinterpret_cast<uint64_t*>(cursor.Take(blocks * CastWeights::kBands * sizeof(uint64_t)));
     copies->samples = cursor.Take(blocks * CastWeights::kSampleBytes);
   }
   forward_bytes_ = cursor.used;
@@ -111,6 +150,16 @@ ExpertWeights WithFp8(const Device& device, const Call& call, ExpertWeights weig
           "the FP8 weights were not made for this pass");
   weights.fp8 = device.Read("the FP8 weights", copies);
   return weights;
+}
+
+void PutBackFp8(const Device& device, const Call& call, const ExpertWeights& weights) {
+  if (!call.Has(kNow)) return;
+  History *now = HistoryIn(call.optional(kNow)), *then = HistoryIn(call.optional(kThen));
+  if (now && then && now->casts == then->casts) return;
+  const bool was_kept = now && then && now->searches == then->searches;
+  const auto choice = was_kept ? CastWeights::kChangedIfASampleShows : CastWeights::kChanged;
+  if (now) now->Note(choice, /*puts_back=*/true);
+  CastInto(device, weights, weights.fp8, /*with_backward=*/true, /*takes_samples=*/true, choice);
 }
 
 int64_t Fp8RowsBytes(int64_t rows, int32_t width) { return rows * (width + ScalesPerRow(width)); }

@@ -15,6 +15,7 @@ class Fp8Weights {
  public:
   struct Copies {
     Fp8Matrix forward, backward;
+    uint64_t* fingerprints;
     void* samples;
   };
 
@@ -31,6 +32,10 @@ class Fp8Weights {
 
 // Adds the call's copies, if it has any.
 ExpertWeights WithFp8(const Device& device, const Call& call, ExpertWeights weights);
+
+// A later call may have cast other weights into the same copies. If there was one, a backward pass
+// looks for changes as thoroughly as that did.
+void PutBackFp8(const Device& device, const Call& call, const ExpertWeights& weights);
 
 // Rows that one product leaves for the next.
 int64_t Fp8RowsBytes(int64_t rows, int32_t width);

@@ -116,6 +116,7 @@ Tensors Backward(const Call& call) {
   const Layer layer(call);
   const Device& device = layer.device;
   void* memory = device.Read("what the forward pass kept", call.tensor("Record"));
+  PutBackFp8(device, call, layer.weights);
   const void* y_grad = ReadOutputGradient(device, call);
   const OpenMainGrads sums(call);
   const Gradients grads(device, call, sums.NotAdded(call.attribute<Names>("wanted_grads")));
@@ -142,11 +143,10 @@ Tensors Backward(const Call& call) {
 }
 
 // The operands have the names of the router's and the experts' operators' inputs. Stored are
-// "operands", "wanted_grads", "main_grads" (a key or 0 for each operand), and the experts
-// operator's "activation", "keep_pre_activation" and "portable".
+// "operands", "passing", "wanted_grads", "main_grads" (a key or 0 for each operand), and the
+// experts operator's "activation", "keep_pre_activation" and "portable".
 const Operator kLayer{"layer",
-                      {kOperands, paddle::Optional("SelectionBias"), paddle::Optional("Mask"),
-                       paddle::Optional("Tally")},
+                      {kOperands, kPassing},
                       {kStored, "settings: std::vector<float>"},
                       {"Y", "Record"},
                       Forward};

@@ -5,6 +5,7 @@
 #include <map>
 #include <variant>
 
+#include "bindings/direct_call.h"
 #include "bindings/gradients.h"
 #include "bindings/main_grad.h"
 #include "bindings/router_settings.h"
@@ -22,10 +23,12 @@ using namespace py::literals;
 
 py::dict DescribeOperators() {
   py::dict all;
-  for (const auto& [op, gradient, backward] : RegisteredOperators()) {
+  for (const Registration& registration : RegisteredOperators()) {
+    const auto& [op, gradient, backward] = registration;
     all[op.name.c_str()] =
         py::dict("inputs"_a = op.inputs, "attributes"_a = op.attributes, "outputs"_a = op.outputs,
-                 "differentiated"_a = gradient ? gradient->differentiated : Names{});
+                 "differentiated"_a = gradient ? gradient->differentiated : Names{},
+                 "call_directly"_a = op.infer_shapes ? py::none() : DirectCall(registration));
   }
   return all;
 }

@@ -1,6 +1,9 @@
 #include "bindings/operator.h"
 
+#include <stdexcept>
 #include <utility>
+
+#include "bindings/checks.h"
 
 namespace paddle_moe {
 namespace {
@@ -18,10 +21,6 @@ bool StartsWith(std::string_view text, std::string_view start) {
 
 bool IsOptional(std::string_view declared) { return declared.find("@OPTIONAL") != declared.npos; }
 
-std::string_view BareName(std::string_view declared) {
-  return declared.substr(0, std::min(declared.find("@OPTIONAL"), declared.find("@VECTOR")));
-}
-
 Names GradientsOf(const Names& names) {
   Names gradients;
   for (const std::string& name : names) gradients.push_back(paddle::Grad(name));
@@ -31,6 +30,17 @@ Names GradientsOf(const Names& names) {
 // Without this, dygraph would take every second derivative for zero.
 void RefuseSecondDerivative(paddle::CustomOpKernelContext*) {
   PADDLE_THROW(phi::errors::Unimplemented("paddle_moe has no second derivatives"));
+}
+
+// The kernels throw the standard library's exceptions, on which Paddle aborts the process.
+Tensors WithPaddleErrors(Tensors (*run)(const Call&), const Call& call) try {
+  return run(call);
+} catch (const std::runtime_error& error) {
+  PADDLE_THROW(phi::errors::External("%s", error.what()));
+} catch (const std::logic_error& error) {
+  PADDLE_THROW(phi::errors::PreconditionNotMet("%s", error.what()));
+} catch (const std::bad_alloc&) {
+  PADDLE_THROW(phi::errors::ResourceExhausted("paddle_moe ran out of the host's memory"));
 }
 
 template <typename Results, typename Infer>
@@ -44,6 +54,11 @@ Results Deferring(Infer infer, const Results& on_failure) {
 }
 
 }  // namespace
+
+std::string_view BareName(std::string_view declared) {
+  return declared.substr(
+      0, std::min({declared.find("@OPTIONAL"), declared.find("@VECTOR"), declared.find(':')}));
+}
 
 const std::vector<Registration>& RegisteredOperators() { return Registry(); }
 
@@ -102,12 +117,13 @@ const paddle::any& Call::FindAttribute(std::string_view name) const {
   PADDLE_THROW(phi::errors::NotFound("%s lacks the attribute %s", op_.name, std::string(name)));
 }
 
-void Registration::Run(paddle::CustomOpKernelContext* context) const {
-  Call call(op, gradient, context->Attrs());
-  call.inputs_.reserve(context->AllMutableInput()->size());
+Tensors Registration::Run(const Tensors& tensors, const std::vector<Range>& ranges,
+                          const Attributes& attributes) const {
+  Call call(op, gradient, attributes);
+  call.inputs_.reserve(tensors.size());
   for (size_t i = 0; i < inputs().size(); ++i) {
     const std::string& declared = inputs()[i];
-    const auto [first, last] = context->InputRangeAt(i);
+    const auto [first, last] = ranges.at(i);
     if (first == last) {
       PADDLE_THROW(phi::errors::PreconditionNotMet(
           "An earlier backward pass has freed what %s kept for it. To go through a graph twice, "
@@ -116,15 +132,22 @@ void Registration::Run(paddle::CustomOpKernelContext* context) const {
     }
     const Names* names = declared == kOperands ? &call.attribute<Names>("operands") : nullptr;
     call.lists_operands_ |= names != nullptr;
+    if (declared == kPassing) names = &call.attribute<Names>("passing");
     for (size_t at = first; at < last; ++at) {
-      const Tensor& tensor = context->InputAt(at);
+      const Tensor& tensor = tensors[at];
       const bool is_present = IsPresent(tensor);
       if (!is_present && IsOptional(declared)) continue;
-      call.inputs_.push_back({names ? names->at(at - first) : BareName(declared), &tensor, nullptr,
-                              is_present ? tensor.dtype() : DataType::UNDEFINED});
+      const std::string_view name = names ? names->at(at - first) : BareName(declared);
+      Require(!is_present || tensor.is_dense_tensor(), name, " must be a dense tensor, not sparse");
+      call.inputs_.push_back(
+          {name, &tensor, nullptr, is_present ? tensor.dtype() : DataType::UNDEFINED});
     }
   }
-  const Tensors results = backward ? gradient->run(call) : op.run(call);
+  return WithPaddleErrors(backward ? gradient->run : op.run, call);
+}
+
+void Registration::Run(paddle::CustomOpKernelContext* context) const {
+  const Tensors results = Run(*context->AllMutableInput(), context->InputRange(), context->Attrs());
   const std::vector<Tensor*>& outputs = *context->AllMutablePlainOutput();
   for (size_t i = 0; i < outputs.size(); ++i) paddle::AssignTensorImpl(results.at(i), outputs[i]);
 }
@@ -159,6 +182,7 @@ bool Registration::Submit(EntryPoints of_forward, EntryPoints of_backward) const
     if (half.infer_dtypes) builder.SetInferDtypeFn(entry.infer_dtypes);
   };
   Registry().push_back(*this);
+  if (!gradient && !op.infer_shapes) return true;  // It is only ever called directly.
   submit(0, op, op.outputs, of_forward);
   if (!gradient) return true;
   const Names results = GradientsOf(gradient->differentiated);

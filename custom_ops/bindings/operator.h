@@ -19,6 +19,9 @@ inline Names Joined(Names names, const Names& more) {
   return names;
 }
 
+// A declared input's or attribute's name, without its marks or its type.
+std::string_view BareName(std::string_view declared);
+
 // Exported models hold the names and the order of all that an operator with shape inference lists
 // here, so those can never change.
 struct Operator {
@@ -53,8 +56,11 @@ struct GradientOperator {
 inline const std::string kStored = "stored: int64_t";
 using StoredAttributes = std::vector<std::pair<std::string, paddle::any>>;
 
-// A list among an operator's inputs, whose entries the attribute "operands" names.
+// Lists among an operator's inputs, whose entries the attributes "operands" and "passing" name. The
+// second is for what the gradient operator does not keep. Each input costs Paddle time in every
+// call, even one that is left out.
 inline const std::string kOperands = paddle::Vec("Operands");
+inline const std::string kPassing = paddle::Optional(paddle::Vec("Passing"));
 
 // The arguments of one call. Shape inference has only the shapes, in which -1 is an unknown size,
 // and type inference only the types.
@@ -111,6 +117,10 @@ struct Registration {
   // A custom operator would replace a built-in one of the same name.
   std::string FullName() const { return "paddle_moe_" + op.name; }
 
+  // `ranges[i]` says which of the tensors are its i-th input.
+  using Range = std::pair<size_t, size_t>;
+  Tensors Run(const Tensors& tensors, const std::vector<Range>& ranges,
+              const Attributes& attributes) const;
   void Run(paddle::CustomOpKernelContext* context) const;
   Shapes InferShapes(const Shapes& inputs, const Attributes& attributes) const;
   Dtypes InferDtypes(const Dtypes& inputs, const Attributes& attributes) const;

@@ -51,16 +51,29 @@ struct ExpandRows {
 };
 
 // FP8 tensor cores read only along the sum, so each direction of a product needs its own copy.
+//
+// Paddle does not count an optimizer's writes, nor a collective's. So each band of 16 rows of a
+// block has a fingerprint, the sum of `BitsAt(word, position)` over its 64-bit words. A change of
+// one word always alters that, and any other change does but for a chance of 2^-64.
 struct CastWeights {
   static constexpr int kSampleBytes = 16;
+  static constexpr int kBands = 8;
+
+  // Which blocks are cast.
+  enum Choice {
+    kAll,
+    kChanged,                // Those with a new fingerprint.
+    kChangedIfASampleShows,  // Likewise, but no block is read while every sample is as it was.
+  };
 
   DType dtype;
   const void* weights;  // [groups, in, out]
   int32_t groups, in, out;
-  Fp8Matrix forward;   // [groups * out, in]
-  Fp8Matrix backward;  // [groups * in, out]; optional
-  void* samples;       // [blocks, kSampleBytes], as they were last cast; optional
-  bool if_changed;     // Leaves the copies alone if every sample is as it was.
+  Fp8Matrix forward;       // [groups * out, in]
+  Fp8Matrix backward;      // [groups * in, out]; optional
+  uint64_t* fingerprints;  // [blocks, kBands], of what the copies hold
+  void* samples;           // [blocks, kSampleBytes], renewed by each task that has them; optional
+  Choice choice;
 
   // Its first row in each copy, and its first column there.
   struct Block {
@@ -73,9 +86,9 @@ struct CastWeights {
   }
 
   MOE_HOST_DEVICE Block BlockAt(uint32_t index) const {
-    const uint32_t across = out / kFp8Block, down = in / kFp8Block, band = index / across;
-    const int32_t row = band % down * kFp8Block, column = index % across * kFp8Block;
-    return {int64_t{band / down} * out + column, int64_t{band} * kFp8Block, row, column};
+    const uint32_t across = out / kFp8Block, down = in / kFp8Block, line = index / across;
+    const int32_t row = line % down * kFp8Block, column = index % across * kFp8Block;
+    return {int64_t{line / down} * out + column, int64_t{line} * kFp8Block, row, column};
   }
 
   // The element at which a block's sample starts. It moves from block to block.

@@ -5,13 +5,19 @@
 
 namespace paddle_moe {
 
-// Uniform in (-1, 1), by the SplitMix64 generator.
-MOE_HOST_DEVICE float UniformAt(uint64_t seed, uint64_t position) {
+// By the SplitMix64 generator. At one position, no two seeds give the same.
+MOE_HOST_DEVICE uint64_t BitsAt(uint64_t seed, uint64_t position) {
   uint64_t bits = seed + (position + 1) * 0x9e3779b97f4a7c15;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+// Uniform in (-1, 1).
+MOE_HOST_DEVICE float UniformAt(uint64_t seed, uint64_t position) {
   constexpr int32_t kSteps = 1 << 24;
-  return static_cast<float>(2 * static_cast<int32_t>(bits >> 40) + 1 - kSteps) / kSteps;
+  const auto step = static_cast<int32_t>(BitsAt(seed, position) >> 40);
+  return static_cast<float>(2 * step + 1 - kSteps) / kSteps;
 }
 
 // output[i] = bound * UniformAt(seed, first + i)

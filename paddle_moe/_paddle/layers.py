@@ -121,14 +121,14 @@ def state_of(layer: nn.Layer) -> dict[str, Tensor]:
 
 def parameter(layer: nn.Layer, name: str) -> Tensor:
     """As `getattr`, which takes a Layer microseconds. Traced code needs Paddle's own way."""
-    if name in layer._parameters and paddle.in_dynamic_mode():
-        return layer._parameters[name]
-    return getattr(layer, name)
+    own = layer._parameters
+    return own[name] if name in own and paddle.in_dynamic_mode() else getattr(layer, name)
 
 
 def sublayer(layer: nn.Layer, name: str) -> nn.Layer:
     """Likewise."""
-    return layer._sub_layers[name] if name in layer._sub_layers else getattr(layer, name)
+    own = layer._sub_layers
+    return own[name] if name in own else getattr(layer, name)
 
 
 def children_of(layer: nn.Layer) -> dict[str, nn.Layer]:

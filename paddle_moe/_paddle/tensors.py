@@ -31,6 +31,15 @@ def dtype_name(tensor: Tensor) -> str:
     return "bfloat16" if name == "uint16" else name
 
 
+def contiguous(tensor: Tensor) -> Tensor:
+    """Return it, or a detached copy. Paddle's method of this name cuts a view off from its base."""
+    # Before 3.2, Paddle crashes on asking a cleared tensor, or cannot join one without elements.
+    if not has_values(tensor) or tensor.is_contiguous() or 0 in tensor.shape:
+        return tensor
+    with paddle.amp.auto_cast(False):
+        return paddle.concat([tensor.detach()])
+
+
 def sizes_of(tensor: Tensor, axes: Iterable[int]) -> list[int | Tensor]:
     """Return numbers where they are known. A trace may leave even a weight's sizes open."""
     return [tensor.shape[a] if tensor.shape[a] >= 0 else paddle.shape(tensor)[a] for a in axes]
@@ -39,6 +48,11 @@ def sizes_of(tensor: Tensor, axes: Iterable[int]) -> list[int | Tensor]:
 def has_values(tensor: Tensor) -> bool:
     """Say whether a dygraph tensor has memory, which one made under `LazyGuard` does not."""
     return bool(tensor._is_initialized())
+
+
+def is_sliced(parameter: Tensor) -> bool:
+    """Say whether sharding stage 3 makes it whole only while it is in use."""
+    return hasattr(parameter, "fw_storage")
 
 
 def adopt_values(tensor: Tensor, values: Tensor) -> None:
@@ -54,6 +68,14 @@ def mark_as_changed(tensor: Tensor) -> None:
 def device_of(tensor: Tensor) -> str:
     """Name a dygraph tensor's device as `paddle.set_device` does."""
     return f"gpu:{tensor.place.gpu_device_id()}" if tensor.place.is_gpu_place() else "cpu"
+
+
+def stream_for(tensor: Tensor) -> tuple[int, int] | None:
+    """Identify a dygraph tensor's card and the current stream there. None on a CPU."""
+    if not tensor.place.is_gpu_place():
+        return None
+    card = tensor.place.gpu_device_id()
+    return card, paddle.device.current_stream(paddle.CUDAPlace(card)).stream_base.cuda_stream
 
 
 def beside(other: Tensor, tensor: Tensor) -> Tensor:

@@ -103,11 +103,9 @@ class Experts(StackedExperts):
         up_matrices, down_matrices = self.matrices()
         up = Weights(up_matrices, parameter(self, "up_bias"))
         down = Weights(down_matrices, parameter(self, "down_bias"))
-        if sublayer(self, "up_lora") is not None:
-            up, down = (
-                sublayer(self, "up_lora").added_to(up),
-                sublayer(self, "down_lora").added_to(down),
-            )
+        up_lora = sublayer(self, "up_lora")
+        if up_lora is not None:
+            up, down = up_lora.added_to(up), sublayer(self, "down_lora").added_to(down)
         if not paddle.in_dynamic_mode():
             self._is_in_a_program = True
         return ExpertArguments(
@@ -163,6 +161,8 @@ class Experts(StackedExperts):
                     f"state_dict holds {key}, but these experts have their weights in another "
                     "format: both must be unquantised, or quantised alike"
                 )
+        if self.fp8_copies is not None:
+            self.fp8_copies.forget()
         return super()._before_load(incoming)
 
     def _new_weight(self, fan_in: int, fan_out: int) -> Tensor:

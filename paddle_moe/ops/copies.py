@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from .._paddle.modes import same_in_every_mode
 from .._paddle.operators import without_gradient
+from .._paddle.tensors import contiguous
 from ..checks import require_tensors
 from .operator import Operator
 from .ranks import GroupOperator, Ranks
@@ -55,7 +56,7 @@ def pull_rows(tensor: Tensor, pulls: Pulls, peers: Partners, axis: int = 0) -> N
     if not any(pulls) or 0 in tensor.shape:
         return
     starts = range(0, math.prod(tensor.shape[: axis + 1]), tensor.shape[axis])
-    dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+    dense = contiguous(tensor)
     _PULL(
         peers.ranks.id,
         X=dense,

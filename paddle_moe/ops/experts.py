@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -61,10 +61,13 @@ def run_experts(
     operands = _typed({"X": x, **experts.up.named(UP), **experts.down.named(DOWN)})
     operands["Scores"] = widened(scores, operands["X"])
     if isinstance(arrival, InTransit):
-        return _run_in_dygraph(operands, arrival.operands, experts, {"settings": []})
+        constants = arrival.operands.copy()
+        if experts.down.bias is None:  # The backward pass needs the ids only to look that up.
+            del constants["RowIds"]
+        return _run_in_dygraph(operands, constants, experts, {}, [])
     if paddle.in_dynamic_mode():
         constants = {"Ids": ids.detach()} | ({} if arrival is None else {"Counts": arrival})
-        return _run_in_dygraph(operands, constants, experts, {"settings": []})
+        return _run_in_dygraph(operands, constants, experts, {}, [])
 
     if experts.fp8 is not None:
         raise NotImplementedError(
@@ -102,9 +105,8 @@ def run_layer(
         **experts.up.named(UP),
         **experts.down.named(DOWN),
     }
-    arguments = forward_inputs(router, mask)
-    arguments["settings"] = router.settings.encoded()
-    return _run_in_dygraph(_typed(operands), kept_inputs(x, router), experts, arguments)
+    kept, passing = kept_inputs(x, router), forward_inputs(router, mask)
+    return _run_in_dygraph(_typed(operands), kept, experts, passing, router.settings.encoded())
 
 
 def gemm_path(x: Tensor, d_hidden: int, lora_rank: int, gemm: str) -> str:
@@ -138,31 +140,35 @@ def _run_in_dygraph(
     operands: dict[str, Tensor],
     constants: dict[str, Tensor],
     experts: ExpertArguments,
-    arguments: dict[str, Any],
+    passing: dict[str, Tensor],
+    router_settings: list[float],
 ) -> Tensor:
     wanted: tuple[str, ...] = ()
     if records := paddle.is_grad_enabled():
         wanted = tuple([name for name, tensor in operands.items() if not tensor.stop_gradient])
     if experts.fp8 is not None:
-        versions = experts.up.data.inplace_version, experts.down.data.inplace_version
-        copies = experts.fp8.of(operands, versions, experts.activation, experts.training)
-        operands["Fp8Weights"] = copies
+        matrices = experts.up.data, experts.down.data
+        operands |= experts.fp8.of(operands, matrices, experts.activation, experts.training)
     operands |= constants
-    arguments["Operands"] = [*operands.values()]
-    arguments["stored"] = _stored(
+    stored = _stored(
         tuple(operands),
+        tuple(passing),
         wanted,
         main_grad_keys(operands, wanted),
         experts.activation,
         experts.training,
         experts.gemm,
     )
+    arguments = {"Operands": [*operands.values()], "stored": stored, "settings": router_settings}
+    if passing:
+        arguments["Passing"] = [*passing.values()]
     return _LAYER.run_now(arguments, records)[0]
 
 
 @functools.cache
 def _stored(
     operands: tuple[str, ...],
+    passing: tuple[str, ...],
     wanted: tuple[str, ...],
     main_grads: tuple[tuple[str, int], ...],
     activation: str,
@@ -171,6 +177,7 @@ def _stored(
 ) -> int:
     return native.store_attributes(
         operands=operands,
+        passing=passing,
         wanted_grads=wanted,
         main_grads=[dict(main_grads).get(name, 0) for name in operands],
         activation=activation,

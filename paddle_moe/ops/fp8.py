@@ -2,66 +2,105 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
 from .._paddle.modes import is_captured
+from .._paddle.tensors import is_sliced, stream_for
 from ..checks import require_choice
 from .operator import Operator
 
 _CAST = Operator("cast_weights")
+_LASTING = ("Fp8Weights", "Fp8Now")
 _BLOCK = 128  # Values with one scale, along each axis.
 
 
-class Fp8Copies:
-    """Makes the copies anew for every call, except while it is told to keep them.
+class _Made(NamedTuple):
+    """Copies and their history, as the operators name them, and what they can serve."""
 
-    Fused buffers and collectives write to weights without a trace, so nothing short of reading
-    them all could show that an older copy is still good.
+    tensors: dict[str, Tensor]
+    fits: tuple[object, ...]
+    with_backward: bool
+
+
+class _Versions:
+    """Some tensors, and how many writes Paddle had counted in each."""
+
+    def __init__(self, tensors: tuple[Tensor, ...]) -> None:
+        self._noted = [(weakref.ref(tensor), tensor.inplace_version) for tensor in tensors]
+
+    def are_those_of(self, tensors: tuple[Tensor, ...]) -> bool:
+        """A weight that a hook computes is a new tensor in every call, always of version 0."""
+        return len(tensors) == len(self._noted) and all(
+            version == tensor.inplace_version and noted() is tensor
+            for (noted, version), tensor in zip(self._noted, tensors, strict=True)
+        )
+
+
+class Fp8Copies:
+    """Holds the copies from call to call, and casts again the blocks that have changed.
+
+    Optimizers, loads and collectives write to weights without a trace, so each call reads them all
+    to find those blocks. While it is told to keep the copies, it reads only a sample.
+
+    Attributes:
+        sources: The parameters, for a layer that puts its matrices together in every call.
     """
 
     def __init__(self) -> None:
+        self.sources: tuple[Tensor, ...] = ()
         self._keepers = 0
-        self._kept: tuple[tuple[Any, ...], bool, Tensor] | None = None
+        self._made: _Made | None = None
+        self._sampled: _Versions | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A layer's copy starts afresh, since nothing would tell it to stop keeping."""
         return Fp8Copies, ()
 
     def keep(self) -> None:
-        """Reuse the next call's copies, until `release` has been called as often as this."""
+        """After the next call, trust a sample until `release` has been called as often as this."""
         self._keepers += 1
 
     def release(self) -> None:
         """Undo one `keep`."""
         self._keepers -= 1
         if self._keepers == 0:
-            self._kept = None
+            self._sampled = None
+
+    def forget(self) -> None:
+        """Free the copies, so that the next call casts every block."""
+        self._made = None
 
     def of(
-        self, operands: dict[str, Tensor], versions: tuple[int, ...], activation: str, trains: bool
-    ) -> Tensor:
-        """Return the copies of the operands "Up" and "Down", whose parameters have `versions`."""
+        self, operands: dict[str, Tensor], stored: tuple[Tensor, ...], activation: str, trains: bool
+    ) -> dict[str, Tensor]:
+        """Return operands with the copies of "Up" and "Down", which are `stored` or casts of it."""
         x, up, down = operands["X"], operands["Up"], operands["Down"]
-        # A graph may be replayed after the kept copies have been freed.
-        is_kept = self._keepers > 0 and not is_captured()
-        # The first pass of `recompute` records nothing, and yet a backward pass follows.
-        with_backward = paddle.is_grad_enabled() or (is_kept and trains)
-        given = {"X": x, "Up": up, "Down": down, "activation": activation, "is_kept": is_kept}
-        if not is_kept:
-            return _cast(given, with_backward)
+        given = {"X": x, "Up": up, "Down": down, "activation": activation}
+        stored = self.sources or stored
+        # A graph may be replayed after the copies have been freed. And whole copies would take the
+        # memory that slicing the weights saves.
+        if is_captured() or any(map(is_sliced, stored)):
+            return _cast(given, paddle.is_grad_enabled())
 
-        source = versions, up.shape, up.dtype, str(up.place)
-        if self._kept and self._kept[0] == source and self._kept[1] >= with_backward:
-            _, with_backward, copies = self._kept
-            _cast(given | {"Earlier": copies}, with_backward)
-            return copies
-        self._kept = None  # Frees the old before the new are made.
-        copies = _cast(given, with_backward)
-        self._kept = source, with_backward, copies
-        return copies
+        # The first pass of `recompute` records nothing, and yet a backward pass follows.
+        with_backward = trains or paddle.is_grad_enabled()
+        trusts = self._sampled is not None and self._sampled.are_those_of(stored)
+        given["takes_samples"] = self._keepers > 0
+        # Another stream might read copies that are half made.
+        made, fits = self._made, (up.shape, down.shape, up.dtype, stream_for(up))
+        if made and made.fits == fits and made.with_backward >= with_backward:
+            tensors = _cast(given | made.tensors | {"trusts_samples": trusts}, made.with_backward)
+        else:
+            made = self._made = None  # Frees the old before the new are made.
+            tensors = _cast(given, with_backward)
+            self._made = _Made({name: tensors[name] for name in _LASTING}, fits, with_backward)
+        if self._keepers and not trusts:
+            self._sampled = _Versions(stored)
+        return tensors
 
 
 def copies_for(precision: str | None, d_model: int, d_hidden: int) -> Fp8Copies | None:
@@ -77,5 +116,6 @@ def copies_for(precision: str | None, d_model: int, d_hidden: int) -> Fp8Copies 
     return Fp8Copies()
 
 
-def _cast(given: dict[str, object], with_backward: bool) -> Tensor:
-    return _CAST.run_now(given | {"with_backward": with_backward}, records=False)[0]
+def _cast(given: dict[str, object], with_backward: bool) -> dict[str, Tensor]:
+    arguments = {"with_backward": with_backward, "takes_samples": False, "trusts_samples": False}
+    return _CAST(**arguments | given)

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from .._paddle.operators import append_op, run_custom_op
+from .._paddle.tensors import contiguous
 from .library import native
 
 _DESCRIPTIONS = native.describe_operators()
@@ -33,6 +34,7 @@ class Operator:
             for part in ("inputs", "attributes", "outputs", "differentiated")
         )
         self._in_order = dict.fromkeys(self._inputs + self._attributes)
+        self._call_directly = description["call_directly"]  # Only dygraph's own have that.
 
     def __call__(self, **given: Any) -> dict[str, Tensor]:
         """An optional input may be None, or left out."""
@@ -47,10 +49,12 @@ class Operator:
         arguments = self._in_order | given
         if len(arguments) > len(self._in_order):
             raise self._unknown(given)
+        recorded = self._differentiated if records else ()
+        is_direct = not recorded and self._call_directly is not None
         # Paddle records a custom operator even under `no_grad`. And it waits for good for the
         # gradient of any input that asks for one, as ids from `paddle.topk` do, and then silently
         # leaves out all that lies behind it.
-        recorded = self._differentiated if records else ()
+        prepared = contiguous if is_direct else _detached
         for name in self._inputs:
             if (tensors := arguments[name]) is None:
                 continue
@@ -59,7 +63,9 @@ class Operator:
                 if tensor.is_dist():
                     raise TypeError(_AUTO_PARALLEL)
             if name not in recorded:
-                arguments[name] = [*map(_detached, tensors)] if is_list else _detached(tensors)
+                arguments[name] = [*map(prepared, tensors)] if is_list else prepared(tensors)
+        if is_direct:
+            return self._call_directly(arguments)
         return run_custom_op(self._op_type, *arguments.values())
 
     def wanted_grads(self, inputs: Mapping[str, Tensor], activations: tuple[str, ...]) -> int:

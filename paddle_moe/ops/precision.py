@@ -16,13 +16,14 @@ _CAST_BY_AMP = ("float32", "float16", "bfloat16")
 
 def compute_dtype(x: Tensor) -> str:
     """Name the type that a matrix product would now give `x`."""
-    name = dtype_name(x)
-    return (autocast_dtype() or name) if name in _CAST_BY_AMP else name
+    return _cast_from(dtype_name(x))
 
 
 def as_computed(x: Tensor) -> Tensor:
     """Cast as for a matrix product, which Paddle does not do for custom operators."""
-    return x if dtype_name(x) == compute_dtype(x) else x.astype(compute_dtype(x))
+    given = dtype_name(x)
+    computed = _cast_from(given)
+    return x if computed == given else x.astype(computed)
 
 
 def autocast(operands: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -52,3 +53,7 @@ def added(a: Tensor, b: Tensor) -> Tensor:
     if on_cpu and a.element_size() == 2:
         return (a.astype("float32") + b.astype("float32")).astype(a.dtype)
     return a + b
+
+
+def _cast_from(name: str) -> str:
+    return (autocast_dtype() or name) if name in _CAST_BY_AMP else name

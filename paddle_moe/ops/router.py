@@ -143,14 +143,16 @@ def with_seed(router: RouterArguments) -> RouterArguments:
     return router._replace(seed=paddle.randint(0, 2**31 - 1, [1]))
 
 
-def forward_inputs(router: RouterArguments, mask: Tensor | None) -> dict[str, Tensor | None]:
+def forward_inputs(router: RouterArguments, mask: Tensor | None) -> dict[str, Tensor]:
     """Return the others."""
+    inputs = {}
+    if router.selection_bias is not None:
+        inputs["SelectionBias"] = router.selection_bias
     if mask is not None:
         require_tensors(mask=mask)
-        mask = mask if dtype_name(mask) == "bool" else mask.detach().astype("bool")
-    tally = router.tally
-    if tally is not None and in_backward():
-        # `recompute` is repeating a call that was counted. Without any tally, the operator would
-        # keep smaller tensors than it did then.
-        tally = paddle.zeros_like(tally)
-    return {"SelectionBias": router.selection_bias, "Mask": mask, "Tally": tally}
+        inputs["Mask"] = mask if dtype_name(mask) == "bool" else mask.detach().astype("bool")
+    if router.tally is not None:
+        # `recompute` may be repeating a call that was counted. Without any tally, the operator
+        # would keep smaller tensors than it did then.
+        inputs["Tally"] = paddle.zeros_like(router.tally) if in_backward() else router.tally
+    return inputs

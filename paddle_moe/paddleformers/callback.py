@@ -41,7 +41,7 @@ class RoutingCallback(TrainerCallback):
             set_aux_loss_scale(self._trainer.model, self._trainer.scaler.scale(paddle.ones([1])))
 
     def on_optimizer_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Drop the FP8 weights, which are about to be stale."""
+        """Stop keeping the FP8 weights, which are about to change."""
         self._micro_batches.close()
 
     def on_optimizer_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -68,7 +68,7 @@ def arguments_of(experts: nn.Layer, fp8: Fp8Copies | None) -> ExpertArguments:
     """Return what the operators need. Gradients flow back from it to the stock parameters."""
     activation = "swiglu"
     if not is_stacked(experts):
-        matrices = (_matrices_of(expert) for expert in experts if expert is not None)
+        matrices = [_matrices_of(expert) for expert in experts if expert is not None]
         *halves, downs = (paddle.stack(same) for same in zip(*matrices, strict=True))
         up = Weights(halves[0] if len(halves) == 1 else paddle.concat(halves, axis=-1))
         down = Weights(downs)
@@ -77,6 +77,9 @@ def arguments_of(experts: nn.Layer, fp8: Fp8Copies | None) -> ExpertArguments:
         down, activation = Weights(experts.down_proj, experts.down_proj_bias), "clamped_swiglu"
     else:
         up, down = Weights(experts.gate_up_proj), Weights(experts.down_proj)
+    if fp8 is not None:
+        held = [[experts.gate_up_proj, experts.down_proj]] if is_stacked(experts) else matrices
+        fp8.sources = tuple(matrix for of_one in held for matrix in of_one)
     return ExpertArguments(up, down, activation, experts.training, "auto", fp8)
 
 

@@ -13,7 +13,7 @@ from support.ranks import on_ranks
 from paddle_moe._paddle.fleet import model_wrappers
 from paddle_moe._paddle.group_sharded import Stage2, Stage3, lies_within, slice_of
 from paddle_moe._paddle.sharding import part_of
-from paddle_moe._paddle.tensors import count_gradient_hooks, has_values
+from paddle_moe._paddle.tensors import count_gradient_hooks, has_values, is_sliced
 
 
 def backward(model):
@@ -42,6 +42,7 @@ def stage_three(layer, group):
     (part,) = stage.slices
     assert (slice_of(layer.weight), slice_of(layer.bias)) == (part, None)
     assert (has_values(layer.weight), has_values(layer.bias)) == (False, True)
+    assert (is_sliced(layer.weight), is_sliced(layer.bias)) == (True, False)
     assert part_of(part.stand_in).elements == (range(32), range(32, 40))[group.rank]
     backward(stage.model)
     assert part.gradient().tolist()[:8] == [2] * 8

@@ -10,7 +10,7 @@ from support.ranks import on_ranks
 from support.spread import spread_case
 from support.training import pretend_busy
 
-from paddle_moe import keep_fp8_weights, parallel
+from paddle_moe import MoE, keep_fp8_weights, parallel
 from paddle_moe.ops.library import native
 
 TOKENS = [70, 0, 37]
@@ -96,3 +96,27 @@ def in_every_way(backend, folder):
 
 def test_on_three_ranks(device, tmp_path):
     on_ranks(3, in_every_way, fp8_backends(device)[0], tmp_path / "saved", device=device)
+
+
+def under_stage(level):
+    """Return the output after two steps, and whether the layer holds copies of its weights."""
+    paddle.seed(0)
+    moe, x = MoE(128, 128, 2, 2, precision="fp8"), paddle.randn([5, 128])
+    optimizer = paddle.optimizer.SGD(1.0, parameters=moe.parameters())
+    model, optimizer, _ = parallel.group_sharded_parallel(moe, optimizer, level, segment_size=0)
+    for _ in range(2):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    return model(x).numpy(), moe.experts.fp8_copies._made is not None
+
+
+def under_both_stages():
+    dist.init_parallel_env()
+    return under_stage("os_g"), under_stage("p_g_os")
+
+
+def test_sliced_weights_leave_no_whole_copies():
+    for (whole, holds), (sliced, sliced_holds) in on_ranks(2, under_both_stages, shim=True):
+        assert_array_equal(sliced, whole)
+        assert (holds, sliced_holds) == (True, False)

@@ -135,6 +135,11 @@ def rows_of_any_type_are_summed_and_cleared(group):
         expected = [[10], [3 * ((rank - 1) % ranks.size + 1)], [0]]
         assert_array_equal(to_float64(rows), np.broadcast_to(expected, rows.shape))
 
+    base = to_tensor(np.full((5, 3), rank + 1) * [1, 2, 3], "float32")
+    view = base.transpose([1, 0])
+    pull_rows(view, pulls, Partners(ranks, tuple(range(ranks.size))))
+    assert_array_equal(to_float64(base).T, np.broadcast_to(expected, view.shape))
+
 
 def on_four_ranks():
     group = dist.init_parallel_env()

@@ -138,3 +138,15 @@ def with_an_auto_parallel_tensor():
 
 def test_an_auto_parallel_tensor(device):
     on_ranks(2, with_an_auto_parallel_tensor, device=device)
+
+
+@pytest.mark.parametrize("records", [True, False])
+def test_an_input_that_is_sparse_cleared_or_an_empty_view(records):
+    moe, x, cleared = MoE(**SIZES), paddle.ones([3, 8]), paddle.ones([3, 8])
+    cleared._clear()
+    with paddle.set_grad_enabled(records):
+        with pytest.raises(ValueError, match="X must be a dense tensor"):
+            moe(paddle.to_tensor(x, place=paddle.CPUPlace()).to_sparse_coo(2))
+        with pytest.raises(ValueError, match="x holds no data"):
+            moe(cleared)
+        assert moe(x[:0]).shape == [0, 8]

@@ -1,24 +1,23 @@
 """`precision="fp8"`, against a float64 reference that rounds in the same way."""
 
-import contextlib
-import copy
-from unittest import mock
-
 import numpy as np
 import paddle
 import pytest
 from numpy.testing import assert_array_equal
-from paddle.device.cuda.graphs import CUDAGraph
-from paddle.distributed.fleet.utils import recompute
 from support import Backend, Case, assert_close, parameters_of, to_float64, to_tensor
-from support.fp8 import expected_in_fp8, fp8_backends, vary_scales
+from support.fp8 import (
+    SMALL,
+    as_arrays,
+    assert_same,
+    check,
+    expected_in_fp8,
+    fp8_backends,
+    fp8_case,
+)
 
 import reference
 from paddle_moe import Experts, MoE, add_lora, keep_fp8_weights
 from paddle_moe._paddle import arrays
-from paddle_moe.ops import fp8
-
-SMALL = (128, 128, 4, 2)
 
 
 @pytest.fixture
@@ -29,25 +28,6 @@ def backends(device):
 @pytest.fixture
 def case(backends):
     return fp8_case(backends[0], 60, SMALL)
-
-
-def fp8_case(backend, tokens, sizes, **kwargs):
-    case = Case(backend, tokens, sizes, precision="fp8", **kwargs)
-    vary_scales(case)
-    return case
-
-
-def check(case, results, **overrides):
-    case.check(results, *expected_in_fp8(case, **overrides))
-
-
-def as_arrays(results):
-    return {name: to_float64(result) for name, result in results.items()}
-
-
-def assert_same(actual, expected):
-    for name, values in as_arrays(actual).items():
-        assert_array_equal(values, expected[name], name)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -167,114 +147,6 @@ def test_nan_and_infinity_are_passed_on_and_stay_with_their_tokens(case, name, p
     assert_array_equal(~np.isfinite(to_float64(case.x.grad)).all(1), spoilt)
     assert_array_equal(~np.isfinite(to_float64(y)).all(1), spoilt & (name != "y_grad"))
     assert not np.isfinite(to_float64(case.parameters["up_weight"].grad)[1]).all()
-
-
-def change_unseen(case, where):
-    """Write as a fused buffer or a collective does, which Paddle does not count."""
-    weight = case.parameters["down_weight"]
-    values, version = to_float64(weight), weight.inplace_version
-    values[where] += 1
-    other = paddle.Tensor(weight.get_tensor())
-    other.copy_(to_tensor(values, case.backend.dtype), True)
-    assert weight.inplace_version == version
-    assert to_float64(weight)[where] == pytest.approx(values[where], abs=0.02)
-
-
-def test_one_unseen_change_is_followed(case):
-    before = to_float64(case.step()["y"])
-    change_unseen(case, (2, 77, 31))
-    results = case.step()
-    check(case, results)
-    assert (to_float64(results["y"]) != before).any()
-
-
-@pytest.fixture
-def casts():
-    """Lists, for each call of the operator, whether it had to cast."""
-    made, run_now = [], fp8._CAST.run_now
-
-    def counting(arguments, records):
-        made.append("Earlier" not in arguments)
-        return run_now(arguments, records)
-
-    with mock.patch.object(fp8._CAST, "run_now", counting):
-        yield made
-
-
-def test_kept_weights_are_cast_once_and_give_the_same_bits(case, casts):
-    expected = as_arrays(case.step())
-    with keep_fp8_weights(case.moe):
-        assert_same(case.step(lambda x: recompute(case.moe, x, preserve_rng_state=False)), expected)
-        with keep_fp8_weights(case.moe.experts):
-            assert_same(case.step(), expected)
-        assert_same(case.step(), expected)
-    case.step()
-    assert casts == [True, True, False, False, False, True]
-
-
-def test_kept_weights_are_what_is_multiplied_until_the_block_ends(case):
-    with contextlib.suppress(KeyError), keep_fp8_weights(case.moe):
-        before = to_float64(case.moe(case.x))
-        change_unseen(case, (2, 77, 31))  # Not in the sample.
-        assert_array_equal(to_float64(case.moe(case.x)), before)
-        raise KeyError
-    assert (to_float64(case.moe(case.x)) != before).any()
-
-
-def test_kept_weights_follow_changes_all_the_same(case):
-    case.moe.eval()
-    with keep_fp8_weights(case.moe):
-        with paddle.no_grad():
-            case.moe(case.x)
-        check(case, case.step())  # Needs the other direction's copies too.
-        change_unseen(case, np.s_[3, :, :])
-        check(case, case.step())
-        state = {key: case.random(t.shape, 0.1) for key, t in case.moe.experts.state_dict().items()}
-        case.moe.experts.set_state_dict(state)
-        check(case, case.step())
-
-
-def test_kept_weights_follow_one_counted_change_and_an_optimizer():
-    case = fp8_case(Backend("cpu", "float64"), 60, SMALL)
-    optimizer = paddle.optimizer.AdamW(0.01, parameters=case.moe.parameters())
-    with keep_fp8_weights(case.moe):
-        case.step()
-        optimizer.step()
-        check(case, case.step())
-        with paddle.no_grad():
-            case.parameters["down_weight"][2, 77, 31] = 5
-        check(case, case.step())
-
-
-def test_a_copy_of_a_layer_keeps_nothing(casts):
-    moe, x = MoE(*SMALL, precision="fp8"), paddle.ones([2, 128])
-    with keep_fp8_weights(moe):
-        moe(x)
-        twin = copy.deepcopy(moe)
-    twin(x), twin(x)
-    assert casts == [True] * 3
-    assert moe.state_dict().keys() == MoE(*SMALL).state_dict().keys()
-
-
-def test_a_cuda_graph_follows_the_weights_and_outlives_the_kept_ones(gpu):
-    """A capture fails if anything waits for the device, so this also shows that nothing does."""
-    case = fp8_case(Backend("gpu", "bfloat16"), 300, SMALL, bias=True)
-    with keep_fp8_weights(case.moe):
-        case.step()
-        graph = CUDAGraph()
-        graph.capture_begin()
-        try:
-            results = case.step()
-        finally:
-            graph.capture_end()
-        graph.replay()
-        before = to_float64(results["y"])
-    change_unseen(case, (2, 77, 31))  # Not in the sample.
-    graph.replay()
-    assert (to_float64(results["y"]) != before).any()
-    replayed = as_arrays(results)
-    assert_same(case.step(), replayed)
-    graph.reset()
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,18 @@ def test_non_contiguous_input_and_gradient(backend):
     case.check(case.results(y) | {"x": to_float64(x.grad).T})
 
 
+def test_a_strided_input_under_no_grad_stays_a_view(backend):
+    case = Case(backend)
+    base = to_tensor(to_float64(case.x).T.copy(), backend.dtype)
+    view = base.transpose([1, 0])
+    address = view.data_ptr()
+    with paddle.no_grad():
+        y = case.moe(view)
+    assert y.stop_gradient
+    assert view.data_ptr() == address
+    assert_array_equal(to_float64(y), to_float64(case.moe(case.x)))
+
+
 def test_input_that_starts_inside_another_tensor(backend):
     case = Case(backend)
     padded = to_tensor(np.append(0, to_float64(case.x)), backend.dtype)

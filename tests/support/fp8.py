@@ -2,11 +2,14 @@
 
 import paddle
 import pytest
+from numpy.testing import assert_array_equal
 
 import reference
 from paddle_moe._paddle import arrays
 
-from . import Backend, to_float64
+from . import Backend, Case, to_float64
+
+SMALL = (128, 128, 4, 2)
 
 
 def expected_in_fp8(case, **overrides):
@@ -42,3 +45,22 @@ def vary_scales(case):
             arrays.write(tensor, values.reshape(tensor.shape))
     for name in case.parameters.keys() & {"up_bias", "down_bias"}:  # They must not drown those.
         arrays.write(case.parameters[name], to_float64(case.parameters[name]) / 32)
+
+
+def fp8_case(backend, tokens, sizes, **kwargs):
+    case = Case(backend, tokens, sizes, precision="fp8", **kwargs)
+    vary_scales(case)
+    return case
+
+
+def check(case, results, **overrides):
+    case.check(results, *expected_in_fp8(case, **overrides))
+
+
+def as_arrays(results):
+    return {name: to_float64(result) for name, result in results.items()}
+
+
+def assert_same(actual, expected):
+    for name, values in as_arrays(actual).items():
+        assert_array_equal(values, expected[name], name)

@@ -2,7 +2,10 @@
 // range, so a product expands its operands and is then the ordinary one.
 #include "kernels/fp8.h"
 
+#include <array>
+
 #include "kernels/cpu/real.h"
+#include "kernels/random.h"
 
 namespace paddle_moe {
 namespace {
@@ -134,10 +137,28 @@ bool RenewSamples(const CastWeights& task) {
   for (int32_t index = 0; index < task.NumBlocks(); ++index) {
     const Element* now = static_cast<const Element*>(task.weights) + task.SampleAt(index);
     char* was = RowOf<char>(task.samples, index, task.kSampleBytes);
-    changed |= task.if_changed && std::memcmp(was, now, task.kSampleBytes) != 0;
+    changed |=
+        task.choice == task.kChangedIfASampleShows && std::memcmp(was, now, task.kSampleBytes) != 0;
     std::memcpy(was, now, task.kSampleBytes);
   }
   return changed;
+}
+
+using Fingerprints = std::array<uint64_t, CastWeights::kBands>;
+
+template <typename Element>
+Fingerprints FingerprintsOf(const CastWeights& task, const CastWeights::Block& block) {
+  constexpr int kWordSize = sizeof(uint64_t) / sizeof(Element);
+  Fingerprints sums = {};
+  for (int i = 0; i < kFp8Block; ++i) {
+    const Element* row = RowOf<Element>(task.weights, block.backward_row + i, task.out);
+    for (int j = 0; j < kFp8Block; j += kWordSize) {
+      uint64_t word;
+      std::memcpy(&word, row + block.backward_column + j, sizeof(word));
+      sums[i * task.kBands / kFp8Block] += BitsAt(word, i * kFp8Block + j);
+    }
+  }
+  return sums;
 }
 
 template <typename Element>
@@ -169,10 +190,14 @@ void Run(const ExpandRows& task, Cpu) {
 void Run(const CastWeights& task, Cpu) {
   cpu::WithElement(task.dtype, [&](auto element) {
     using Element = decltype(element);
-    const bool changed = task.samples && RenewSamples<Element>(task);
-    if (task.if_changed && !changed) return;
+    const bool shows = task.samples && RenewSamples<Element>(task);
+    if (task.choice == task.kChangedIfASampleShows && !shows) return;
     for (int32_t index = 0; index < task.NumBlocks(); ++index) {
+      const Fingerprints now = FingerprintsOf<Element>(task, task.BlockAt(index));
+      uint64_t* was = RowOf<uint64_t>(task.fingerprints, index, task.kBands);
+      if (task.choice != task.kAll && std::equal(now.begin(), now.end(), was)) continue;
       CastBlockOfWeights<Element>(task, task.BlockAt(index));
+      std::copy(now.begin(), now.end(), was);  // Last, since another thread's call may read it.
     }
   });
 }

@@ -12,6 +12,7 @@ from paddle import nn
 
 from ..._paddle import arrays
 from ...checks import require_flag
+from ...experts.fp8 import fp8_copies_in
 from .errors import CheckpointError
 from .files import Reader
 from .job import Job
@@ -67,6 +68,8 @@ def load_checkpoint(
         while staged:
             _, tensor, values = staged.pop()
             arrays.write(tensor, values)
+        for copies in fp8_copies_in(model):
+            copies.forget()
 
     job.together(write)
     restore_placements(saved.state.get(PLACEMENTS, {}), model, whole_model, job)

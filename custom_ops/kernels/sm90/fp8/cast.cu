@@ -1,6 +1,7 @@
 // The casts that no epilogue makes: of the tokens, of their gradients, and of the weights.
 #include <algorithm>
 
+#include "kernels/random.h"
 #include "kernels/sm90/fp8/cast.cuh"
 
 namespace paddle_moe {
@@ -58,6 +59,20 @@ __global__ void RenewSamples(CastWeights task, int32_t* changed) {
   if (changed && threadIdx.x == 0) changed[blockIdx.x] = differs;
 }
 
+// Of the warp's band, in every lane. `first` is the position of this thread's first element.
+MOE_INLINE uint64_t FingerprintOf(const Pack<Bfloat16> (&rows)[kPackSize], uint32_t first) {
+  static_assert(CastWeights::kBands * kWarpSize == kCastThreads, "a warp holds one band");
+  uint64_t sum = 0;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    const uint4& words = rows[i].vectors[0];
+    const uint64_t position = uint64_t{first} + i * kFp8Block;
+    sum += BitsAt(uint64_t{words.y} << 32 | words.x, position);
+    sum += BitsAt(uint64_t{words.w} << 32 | words.z, position + kPackSize / 2);
+  }
+  return LaneSum(sum);
+}
+
 // In every thread of the block.
 MOE_INLINE uint32_t ScaleOfBlock(const Pack<Bfloat16> (&rows)[kPackSize]) {
   __shared__ uint32_t of_warps[kCastThreads / kWarpSize];
@@ -94,6 +109,11 @@ __global__ void __launch_bounds__(kCastThreads, kCastsPerMultiprocessor)
     Pack<Bfloat16> rows[kPackSize];
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) rows[i] = Extent<true>{1}.Load(from + i * task.out);
+    uint64_t& stored = task.fingerprints[int64_t{index} * task.kBands + threadIdx.x / kWarpSize];
+    const uint64_t was = Lane() == 0 && task.choice != task.kAll ? stored : 0;
+    const uint64_t now = FingerprintOf(rows, row * kFp8Block + column);
+    if (Lane() == 0) stored = now;
+    if (task.choice != task.kAll && !__syncthreads_or(Lane() == 0 && now != was)) continue;
     const uint32_t scale = ScaleOfBlock(rows);
 
     uint2 rounded[kPackSize];
@@ -147,7 +167,8 @@ void Run(const ExpandRows& task, const Gpu& gpu) {
 }
 
 void Run(const CastWeights& task, const Gpu& gpu) {
-  int32_t* changed = task.if_changed ? gpu.Scratch<int32_t>(kSamplers) : nullptr;
+  const bool compares_samples = task.choice == task.kChangedIfASampleShows;
+  int32_t* changed = compares_samples ? gpu.Scratch<int32_t>(kSamplers) : nullptr;
   if (task.samples) Launch(RenewSamples, {kSamplers, kCastThreads}, gpu, task, changed);
   const int blocks = std::min(task.NumBlocks(), kCastsPerMultiprocessor * NumMultiprocessors());
   Launch(CastBlocks, {dim3(blocks), kCastThreads}, gpu, task, changed);
