@@ -120,6 +120,7 @@ class MoE(WithAuxLoss, PlannedLayer):
         ep_group: Group | None = None,
         *,
         keep_quantized: bool = False,
+        precision: str | None = None,
     ) -> MoE:
         """Load one layer's MoE block of an open model in the Hugging Face format.
 
@@ -133,12 +134,15 @@ class MoE(WithAuxLoss, PlannedLayer):
             ep_group: The ranks to spread the experts over. Each reads only its own.
             keep_quantized: Whether experts that are stored in FP8 or MXFP4 keep their codes and
                 scales, and are then as after `quantize`. Otherwise they are expanded.
+            precision: As for `Experts`.
 
         Raises:
             ValueError: If a setting cannot be followed, or a tensor of the block is missing,
                 unknown or at odds with the configuration.
         """
-        return load_block(cls, folder_or_hub_name, layer, dtype, ep_group, keep_quantized)
+        return load_block(
+            cls, folder_or_hub_name, layer, dtype, ep_group, keep_quantized, precision
+        )
 
     def forward(
         self, x: Tensor, return_aux: bool = False, mask: Tensor | None = None

@@ -48,12 +48,17 @@ def quantize(model: Model, format: str) -> Model:
                 f"{name} has precision='fp8', which is for training: load its state into a layer "
                 "without that, and quantise that one"
             )
+        if computed := set(MATRICES).difference(dict(bank.named_parameters())):
+            raise ValueError(
+                f"{name}.{min(computed)} is not a parameter: remove what computes it, such as "
+                "weight_norm, before quantize"
+            )
         require_whole_tiles(name, bank)
 
     # The host holds all the tiles until every weight has passed.
     tiles = {name: _tiles_of(name, bank, FORMATS[format]) for name, bank in banks.items()}
     for name, bank in banks.items():
-        QuantizedExperts.convert(bank, format, tiles.pop(name))
+        QuantizedExperts.convert(bank, format, tiles[name].pop)
     return model
 
 

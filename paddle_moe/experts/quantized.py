@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, cast
 
 import paddle
@@ -26,9 +26,12 @@ class QuantizedExperts(Experts):
     format: str
 
     @classmethod
-    def convert(cls, experts: Experts, format: str, tiles: Mapping[str, Array]) -> None:
-        """Put each of `MATRICES`' tiles in its place. The layer stays the same object."""
-        held = {name: _frozen(experts, tiles[name], getattr(experts, name)) for name in MATRICES}
+    def convert(cls, experts: Experts, format: str, tiles_of: Callable[[str], Array]) -> None:
+        """Put each of `MATRICES`' tiles in its place. The layer stays the same object.
+
+        They are asked for in turn, so that only one array need exist beside the tensors.
+        """
+        held = {name: _frozen(experts, tiles_of(name), getattr(experts, name)) for name in MATRICES}
         experts.warn_if_traced("their weights being quantised")
         experts.__class__ = cls
         cast(QuantizedExperts, experts).replace_matrices(format, held)
@@ -83,7 +86,9 @@ def require_whole_tiles(name: str, experts: Experts) -> None:
 
 def _frozen(layer: nn.Layer, tiles: Array, replaced: Tensor) -> Tensor:
     """A parameter, since that is what `skip_frozen` leaves out, and takes a mark in Paddle 2.6."""
-    attributes = paddle.ParamAttr(initializer=nn.initializer.Constant(0), trainable=False)
+    # `jit.load` lists parameters by name, and an optimizer rounds its rate to the first one's type.
+    name = paddle.utils.unique_name.generate("tiles")
+    attributes = paddle.ParamAttr(name, nn.initializer.Constant(0), trainable=False)
     with paddle.LazyGuard():
         frozen = layer.create_parameter(tiles.shape, attributes, str(tiles.dtype))
     place = replaced.place if has_values(replaced) else None

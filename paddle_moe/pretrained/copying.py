@@ -32,7 +32,7 @@ class ModelCopy:
     def __init__(self, source: ModelFiles, draft: Draft) -> None:
         self._source, self._draft = source, draft
         self.names = sorted(set(source.shards.shard_of.values()))
-        self.shards = Shards(source.shards.shard_of, draft.path.joinpath)
+        self.shards = source.shards.copied_to(draft.path)
 
     def source_size(self, name: str) -> int:
         """Return the bytes of one of the source's shards."""

@@ -13,6 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from .config import Config
 from .shards import Shards, read_header
+from .stacked_scales import scales_within_stacks
 
 CONFIG = "config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -55,7 +56,7 @@ class ModelFiles:
             shard_of = dict.fromkeys(read_header(self.path(weights)).entries, weights)
         else:
             shard_of = self._read_index(weights)
-        self.shards = Shards(shard_of, self.path)
+        self.shards = Shards(shard_of, self.path, scales_within_stacks(shard_of))
 
     def path(self, name: str) -> Path:
         """Return where one of its files is on this machine."""

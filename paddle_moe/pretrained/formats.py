@@ -14,7 +14,7 @@ from .config import Config
 from .shards import Shards
 from .weight_map import Index, Shape
 
-_FP8_SCALES, _FP4_BLOCKS, _FP4_SCALES = "_scale_inv", "_blocks", "_scales"
+FP8_SCALES, _FP4_BLOCKS, _FP4_SCALES = "_scale_inv", "_blocks", "_scales"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -74,12 +74,21 @@ class Fp8Weight(QuantizedWeight):
     _FITS = (_LARGEST / 16, 464)
 
     def __init__(self, shards: Shards, key: str, config: Config) -> None:
-        super().__init__(shards, key, (key, key + _FP8_SCALES))
+        super().__init__(shards, key, (key, key + FP8_SCALES))
         self._block = _block_size(config)
-        self._has_powers_of_two = config.quantization().get("scale_fmt") == "ue8m0"
-        scales = shards.entry(self.keys[1])
-        if scales.type_name not in _FLOATS:
-            raise ValueError(f"{self.keys[1]} is {scales.type_name}; only float scales can be read")
+        scales, is_ue8m0 = (
+            shards.entry(self.keys[1]),
+            config.quantization().get("scale_fmt") == "ue8m0",
+        )
+        self._has_exponents = scales.type_name == "F8_E8M0" or (
+            is_ue8m0 and scales.type_name == "U8"
+        )
+        self._has_powers_of_two = is_ue8m0 or self._has_exponents
+        if scales.type_name not in _FLOATS and not self._has_exponents:
+            raise ValueError(
+                f"{self.keys[1]} is {scales.type_name}; only float scales can be read, and bytes "
+                "if scale_fmt is 'ue8m0'"
+            )
         counts = (math.ceil(self.shape[axis] / self._block[axis]) for axis in (-2, -1))
         if len(self.shape) < 2 or scales.shape != (*self.shape[:-2], *counts):
             raise ValueError(
@@ -96,7 +105,7 @@ class Fp8Weight(QuantizedWeight):
 
     def scales(self, row: Index) -> Array:
         """As for `QuantizedWeight`, in float32."""
-        return self._spread(self._shards.read(self.keys[1])[row])
+        return self._spread(self._of_blocks(row))
 
     def encode(self, row: Index, values: Array) -> dict[str, Array]:
         """As for `Weight`, for one matrix."""
@@ -104,7 +113,7 @@ class Fp8Weight(QuantizedWeight):
         largest = np.abs(values)
         for axis, step in enumerate(self._block):
             largest = np.maximum.reduceat(largest, range(0, values.shape[axis], step), axis)
-        old = self._shards.read(self.keys[1])[row]
+        old = self._of_blocks(row)
         new = np.maximum(largest / self._LARGEST, self._SMALLEST_SCALE)
         if self._has_powers_of_two:
             new = np.exp2(np.ceil(np.log2(new)))
@@ -114,7 +123,12 @@ class Fp8Weight(QuantizedWeight):
         spread = self._spread(scales)
         scaled = np.divide(values, spread, out=np.zeros_like(values), where=spread != 0)
         narrow = scaled.clip(-self._LARGEST, self._LARGEST).astype(ml_dtypes.float8_e4m3fn)
-        return dict(zip(self.keys, (narrow, scales), strict=True))
+        stored = scales.view(self._shards.read(self.keys[1]).dtype)
+        return dict(zip(self.keys, (narrow, stored), strict=True))
+
+    def _of_blocks(self, row: Index) -> Array:
+        scales = self._shards.read(self.keys[1])[row]
+        return scales.view(ml_dtypes.float8_e8m0fnu) if self._has_exponents else scales
 
     def _spread(self, scales: Array) -> Array:
         rows, columns = (np.arange(self.shape[axis]) // self._block[axis] for axis in (-2, -1))
@@ -181,8 +195,8 @@ def require_readable(config: Config) -> None:
 
 def weight_key(key: str, keys: Container[str]) -> str:
     """Return the name of the weight that the tensor `key`, one of `keys`, is part of."""
-    if key.endswith(_FP8_SCALES):
-        return key.removesuffix(_FP8_SCALES)
+    if key.endswith(FP8_SCALES):
+        return key.removesuffix(FP8_SCALES)
     stem = key.rpartition("_")[0]
     pair = (stem + _FP4_BLOCKS, stem + _FP4_SCALES)
     return stem if key in pair and all(part in keys for part in pair) else key
@@ -195,8 +209,8 @@ def open_quantized(shards: Shards, key: str, config: Config) -> Weight | None:
         return Mxfp4Weight(shards, key) if is_packed else None
     if shards.entry(key).type_name != "F8_E4M3":
         return None
-    if key + _FP8_SCALES not in shards.shard_of:
-        raise ValueError(f"{key} is quantised as F8_E4M3, but there is no {key}{_FP8_SCALES}")
+    if key + FP8_SCALES not in shards.shard_of:
+        raise ValueError(f"{key} is quantised as F8_E4M3, but there is no {key}{FP8_SCALES}")
     return Fp8Weight(shards, key, config)
 
 
@@ -208,6 +222,12 @@ def open_weight(shards: Shards, key: str, config: Config) -> Weight | None:
     weight = Weight(shards, key, (key,))
     if weight.type_name not in (*_FLOATS, "U16"):
         raise ValueError(f"{key} is quantised as {weight.type_name}, which cannot be read")
+    if key + FP8_SCALES in shards.shard_of:
+        raise ValueError(
+            f"{key} is {weight.type_name} but has FP8 scales, which may or may not apply to it. "
+            "Transformers saves a matrix so if it is not made of whole blocks: quantise the model "
+            "again, with that layer in modules_to_not_convert"
+        )
     return weight
 
 

@@ -41,13 +41,16 @@ def keep_stored_format(block: Block, name: str, experts: Experts) -> None:
     if not isinstance(weights[0], QuantizedWeight):
         return
     require_whole_tiles(block.name, experts)
-    format, tiles = weights[0].format, {}
-    for matrix, parameter in zip(MATRICES, parameters, strict=True):
-        shape = FORMATS[format].shape(*getattr(experts, matrix).shape)
-        tiles[matrix] = np.empty(shape, FORMATS[format].dtype)
+    format = weights[0].format
+
+    def tiles_of(matrix: str) -> Array:
+        layout = FORMATS[format]
+        tiles = np.empty(layout.shape(*getattr(experts, matrix).shape), layout.dtype)
         for slot, expert in enumerate(ids):
-            tiles[matrix][slot] = FORMATS[format].tiles(_coded(block, parameter, [expert], format))
-    QuantizedExperts.convert(experts, format, tiles)
+            tiles[slot] = layout.tiles(_coded(block, f"{name}.{matrix}", [expert], format))
+        return tiles
+
+    QuantizedExperts.convert(experts, format, tiles_of)
 
 
 @dataclass(frozen=True)

@@ -35,13 +35,16 @@ def load_block(
     dtype: str,
     ep_group: Group | None,
     keep_quantized: bool,
+    precision: str | None,
 ) -> Layer:
     """See `MoE.from_pretrained`."""
     require_choice("dtype", dtype, ("float16", "bfloat16", "float32", "float64"))
     require_flag("keep_quantized", keep_quantized)
+    if keep_quantized and precision is not None:
+        raise ValueError(f"precision={precision!r} needs float weights, but keep_quantized is True")
     files = ModelFiles("folder_or_hub_name", folder_or_hub_name)
     block = Block(files, layer, lambda count: place_experts(count, ep_group).local_experts)
-    moe = _without_values(kind, block, dtype, ep_group)
+    moe = _without_values(kind, block, dtype, ep_group, precision)
     block.require_shapes(state_of(moe))
     for name, part in moe.named_sublayers() if keep_quantized else ():
         if isinstance(part, Experts):
@@ -65,7 +68,9 @@ class _ReadAs:
         return rounded(self.weight.key, self.weight.decode(row), self.dtype)
 
 
-def _without_values(kind: type[Layer], block: Block, dtype: str, ep_group: Group | None) -> Layer:
+def _without_values(
+    kind: type[Layer], block: Block, dtype: str, ep_group: Group | None, precision: str | None
+) -> Layer:
     sizes, arithmetic, shared = block.sizes, block.arithmetic, None
     if sizes.d_shared:
         has_gate = "shared.gate.weight" in block.weight_map.parameters
@@ -78,4 +83,5 @@ def _without_values(kind: type[Layer], block: Block, dtype: str, ep_group: Group
             ep_group=ep_group,
             router=arithmetic.router,
             shared=shared,
+            precision=precision,
         )

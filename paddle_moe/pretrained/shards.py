@@ -22,6 +22,7 @@ _DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "BOOL": "bool",
 }
 
@@ -35,6 +36,29 @@ class Entry(NamedTuple):
     shape: Shape
 
 
+class Part(NamedTuple):
+    """The tensor `of`, or one matrix of that stack, or the first or second half of its rows."""
+
+    of: str
+    matrix: int | None = None
+    half: int | None = None
+
+    def within(self, whole: Entry) -> Entry:
+        """Say where it is stored."""
+        if self.matrix is None:
+            return whole
+        cuts = 1 if self.half is None else 2
+        if len(whole.shape) != 3 or self.matrix >= whole.shape[0] or whole.shape[1] % cuts:
+            raise ValueError(
+                f"{self.of} has shape {list(whole.shape)}, and should hold a matrix for expert "
+                f"{self.matrix}" + (", with an even number of rows" if cuts > 1 else "")
+            )
+        shape = (whole.shape[1] // cuts, whole.shape[2])
+        size = math.prod(shape) * _dtype_of(self.of, whole).itemsize
+        offset = whole.offset + (self.matrix * cuts + (self.half or 0)) * size
+        return whole._replace(offset=offset, shape=shape)
+
+
 class Header(NamedTuple):
     """What a file holds."""
 
@@ -45,13 +69,27 @@ class Header(NamedTuple):
 class Shards:
     """A model's tensors. A file is asked for, by `path_of`, only when one of its own is needed.
 
+    `parts` count as tensors of their own, in place of the `listed` ones that they lie in.
+
     Attributes:
         shard_of: The name of the file that holds each tensor.
     """
 
-    def __init__(self, shard_of: Mapping[str, str], path_of: Callable[[str], Path]) -> None:
-        self.shard_of, self._path_of = shard_of, path_of
+    def __init__(
+        self,
+        listed: Mapping[str, str],
+        path_of: Callable[[str], Path],
+        parts: Mapping[str, Part] | None = None,
+    ) -> None:
+        self._listed, self._path_of, self._parts = listed, path_of, parts or {}
+        wholes = {part.of for part in self._parts.values()}
+        self.shard_of = {key: shard for key, shard in listed.items() if key not in wholes}
+        self.shard_of |= {key: listed[part.of] for key, part in self._parts.items()}
         self._headers: dict[str, Header] = {}
+
+    def copied_to(self, folder: Path) -> Shards:
+        """Return the same tensors, in copies of the files."""
+        return Shards(self._listed, folder.joinpath, self._parts)
 
     def header(self, shard: str) -> Header:
         """Return that of a file."""
@@ -61,7 +99,9 @@ class Shards:
 
     def entry(self, key: str) -> Entry:
         """Say where and how a tensor is stored."""
-        entries = self.header(shard := self.shard_of[key]).entries
+        if part := self._parts.get(key):
+            return part.within(self.entry(part.of))
+        entries = self.header(shard := self._listed[key]).entries
         if key not in entries:
             raise ValueError(
                 f"the shard {self._path_of(shard)} lacks {key}, which the index puts there"
@@ -75,7 +115,7 @@ class Shards:
         """
         for shard, header in self._headers.items():
             for key, entry in header.entries.items():
-                if key.startswith(prefix) and self.shard_of.get(key) != shard:
+                if key.startswith(prefix) and self._listed.get(key) != shard:
                     raise ValueError(
                         f"the shard {entry.path} holds {key}, which the index does not put there"
                     )
@@ -114,11 +154,15 @@ def read_header(path: Path) -> Header:
 
 def mapped(key: str, entry: Entry) -> Array:
     """Return a read-only map of a tensor."""
+    if math.prod(entry.shape) == 0:
+        return np.empty(entry.shape, _dtype_of(key, entry))
+    return np.memmap(entry.path, _dtype_of(key, entry), "r", entry.offset, entry.shape)
+
+
+def _dtype_of(key: str, entry: Entry) -> np.dtype[Any]:
     if entry.type_name not in _DTYPES:
         raise ValueError(f"{key} is quantised as {entry.type_name}, which cannot be read")
-    if math.prod(entry.shape) == 0:
-        return np.empty(entry.shape, _DTYPES[entry.type_name])
-    return np.memmap(entry.path, _DTYPES[entry.type_name], "r", entry.offset, entry.shape)
+    return np.dtype(_DTYPES[entry.type_name])
 
 
 def flush(path: Path) -> None:

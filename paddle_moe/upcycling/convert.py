@@ -30,6 +30,7 @@ def upcycle(
     where: Callable[[str], bool] | None = None,
     copy_weights: bool = True,
     d_hidden: int | None = None,
+    precision: str | None = None,
 ) -> nn.Layer:
     """Turn a model's dense feed-forward blocks into `MoE` layers, in place.
 
@@ -46,6 +47,7 @@ def upcycle(
         copy_weights: Whether every expert starts as a copy of the block. The output then stays the
             same, unless `router` keeps a token's scores from summing to 1.
         d_hidden: The width of experts that are not copies. By default, the block's.
+        precision: As for `Experts`. With "fp8", copies match the block only to FP8's accuracy.
 
     Returns:
         `model`; or, if that is itself a gated block, the new layer.
@@ -77,7 +79,7 @@ def upcycle(
         bias = any(linear.bias is not None for linear in (*block.ups, block.down))
         sizes = d_model, width if d_hidden is None else d_hidden, num_experts, top_k
         with with_defaults(dtype_name(block.down.weight), device_of(block.down.weight)):
-            moe = MoE(*sizes, block.activation, bias, ep_group, router=options)
+            moe = MoE(*sizes, block.activation, bias, ep_group, router=options, precision=precision)
         if copy_weights:
             copy_into(moe.experts, block)
         for layer in moe.sublayers(include_self=True):

@@ -283,6 +283,19 @@ def test_adapters_train_save_alone_and_fit_the_unquantized_model(tmp_path):
     assert_array_equal(plain.experts.up_lora.b.numpy(), case.moe.experts.up_lora.b.numpy())
 
 
+@pytest.mark.skipif(paddle.__version__.startswith("2."), reason="its jit.load gives no gradients")
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_a_loaded_program_trains_its_other_parameters(format, tmp_path):
+    moe, x = quantize(MoE(64, 64, 4, 2), format), paddle.randn([9, 64])
+    paddle.jit.save(moe, path := str(tmp_path / "moe"), [paddle.static.InputSpec([None, 64])])
+    loaded = paddle.jit.load(path)
+    loaded.train()
+    for model in (moe, loaded):
+        model(x).square().sum().backward()
+        paddle.optimizer.SGD(0.1, model.parameters()).step()
+    assert_close(loaded(x), to_float64(moe(x)), 1e-5)
+
+
 def test_the_quantised_weights_cannot_be_trained():
     case = QuantizedCase(CPU, "fp8")
     assert [name for name, _ in case.moe.named_parameters()] == ["router.weight"]
@@ -331,6 +344,11 @@ def with_a_shared_weight():
     return nn.LayerList([first, second])
 
 
+def with_a_computed_weight():
+    nn.utils.weight_norm((moe := MoE(64, 64, 2, 1)).experts, "up_weight")
+    return moe
+
+
 @pytest.mark.parametrize(
     ("other", "format", "error", "message"),
     [
@@ -348,6 +366,7 @@ def with_a_shared_weight():
         ),
         (lambda: MoE(128, 128, 2, 1, precision="fp8"), "fp8", ValueError, "is for training"),
         (with_a_shared_weight, "fp8", ValueError, "share a weight"),
+        (with_a_computed_weight, "fp8", ValueError, "up_weight is not a parameter"),
     ],
 )
 def test_a_refusal_changes_nothing(other, format, error, message):

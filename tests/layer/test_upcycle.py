@@ -53,6 +53,13 @@ def moe_names(model):
     return [name for name, layer in model.named_sublayers() if isinstance(layer, MoE)]
 
 
+def test_copies_in_fp8_match_the_block_to_its_accuracy():
+    model, x = nn.TransformerEncoderLayer(128, 2, 128, 0.0), paddle.randn([1, 9, 128])
+    expected = to_float64(model.linear2(functional.relu(model.linear1(x))))
+    found = upcycle(model, 4, 2, precision="fp8").linear1(x)
+    assert 0.01 < np.linalg.norm(to_float64(found) - expected) / np.linalg.norm(expected) < 0.08
+
+
 MODELS = {
     "relu": encoder,
     "gelu": lambda: encoder("gelu", normalize_before=True),

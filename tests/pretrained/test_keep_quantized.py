@@ -26,13 +26,13 @@ def fp8_tensors(block=(128, 128), only="_proj"):
     tensors, random = random_tensors("deepseek_v3"), np.random.default_rng(1)
     for key in [key for key in tensors if only in key]:
         tensors[key] = (tensors[key] * 300).astype(ml_dtypes.float8_e4m3fn)
-        counts = [-(-WIDTH // size) for size in block]
+        counts = [-(-tiny_models.D_MODEL // size) for size in block]
         tensors[f"{key}_scale_inv"] = random.uniform(5e-4, 2e-3, counts).astype("float32")
     return tensors
 
 
-def write_fp8(folder, tensors, block=(128, 128)):
-    settings = {"quant_method": "fp8", "weight_block_size": list(block)}
+def write_fp8(folder, tensors, block=(128, 128), **more):
+    settings = {"quant_method": "fp8", "weight_block_size": list(block), **more}
     return write_model(folder, "deepseek_v3", tensors, quantization_config=settings)
 
 
@@ -74,6 +74,27 @@ def test_fp8(tmp_path, device, block):
     assert_computes_as_when_expanded(moe, folder)
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_fp8_scales_as_exponents_in_bytes(tmp_path, keep):
+    floats, exponents = fp8_tensors(), {}
+    for key in [key for key in floats if key.endswith("_scale_inv")]:
+        _, powers = np.frexp(floats[key])
+        floats[key], exponents[key] = np.exp2(powers, dtype="float32"), (powers + 127).astype("u1")
+    folder = write_fp8(tmp_path / "bytes", floats | exponents, scale_fmt="ue8m0")
+    moe = MoE.from_pretrained(folder, 0, keep_quantized=keep)
+    assert_computes_as_when_expanded(moe, write_fp8(tmp_path / "floats", floats))
+
+
+def test_an_fp8_model_is_expanded_to_train_in_fp8(tmp_path, monkeypatch):
+    for width in ("D_MODEL", "D_HIDDEN"):
+        monkeypatch.setattr(tiny_models, width, 128)
+    folder, x = write_fp8(tmp_path, fp8_tensors()), tiny_models.tokens()
+    plain, fp8 = (to_float64(MoE.from_pretrained(folder, 0, precision=p)(x)) for p in (None, "fp8"))
+    assert 0.005 < np.linalg.norm(fp8 - plain) / np.linalg.norm(plain) < 0.08
+    with pytest.raises(ValueError, match="needs float weights, but keep_quantized is True"):
+        MoE.from_pretrained(folder, 0, keep_quantized=True, precision="fp8")
+
+
 def test_mxfp4(tmp_path, device):
     folder = write_mxfp4(tmp_path, tensors := mxfp4_tensors())
     moe = MoE.from_pretrained(folder, 0, keep_quantized=True)
@@ -96,16 +117,16 @@ def test_what_the_files_hold_as_floats_stays_so(tmp_path):
 
 
 def test_the_expanded_weights_never_exist_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(tiny_models, "NUM_EXPERTS", 32)
-    monkeypatch.setitem(tiny_models.CONFIGS, "gpt_oss", {"num_local_experts": 32})
-    folder, in_16_bits = write_mxfp4(tmp_path, mxfp4_tensors()), 2 * 32 * 3 * WIDTH**2
+    monkeypatch.setattr(tiny_models, "NUM_EXPERTS", 128)
+    monkeypatch.setitem(tiny_models.CONFIGS, "gpt_oss", {"num_local_experts": 128})
+    folder, all_tiles = write_mxfp4(tmp_path, mxfp4_tensors()), 128 * 3 * WIDTH**2 * 4.25 / 8
     tracemalloc.start()
     try:
         MoE.from_pretrained(folder, 0, "bfloat16", keep_quantized=True)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < in_16_bits / 2
+    assert peak < all_tiles  # NumPy's memory, which comes on top of the tensors'.
 
 
 def spoiled(tensors, ending, value):

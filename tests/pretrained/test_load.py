@@ -128,11 +128,11 @@ def zeros(*shape, dtype="float32"):
                 "gate.e_score_correction_bias",
                 "shared_expert.up_proj.weight",
                 "experts.2.up_proj.bias",
-                "experts.2.up_proj.weight_scale_inv",
                 "experts.6.up_proj.weight",
                 "experts.gate_up_proj",
             )
         ),
+        ("qwen3_moe", None, {"experts.2.up_proj.weight_scale_inv": zeros(1)}, "F32 but has FP8"),
         ("qwen3_moe", None, {"gate.weight": zeros(6)}, "gate.weight .* should have 2 axes"),
         (
             "qwen3_moe",
@@ -164,6 +164,15 @@ def zeros(*shape, dtype="float32"):
                 ({"experts.0.up_proj.weight_scale_inv": zeros(2, 1)}, "not one for each block"),
                 ({"experts.0.up_proj.weight_scale_inv": zeros(1, 1, dtype="u1")}, "float scales"),
             ]
+        ),
+        (
+            "qwen3_moe",
+            None,
+            {
+                "experts.0.gate_proj.weight": zeros(12, 32, dtype=ml_dtypes.float8_e4m3fn),
+                "experts.gate_up_proj_scale_inv": zeros(NUM_EXPERTS, 1, 1),
+            },
+            r"gate_up_proj_scale_inv has shape \[6, 1, 1\], .* an even number of rows",
         ),
     ],
 )

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(
 FORMS = [*FAMILIES, *(f"{family}-fused-sharded" for family in FAMILIES)]
 FORMS += ["bfloat16", "float16", "float64", "sharded", "fp8", "fp8-whole-blocks", "mxfp4"]
 FORMS += ["gelu", "gelu_tanh", "empty-shared", "no-shared", "prediction-layer", "ernie-paddle"]
+QUANTISED_BY_TRANSFORMERS = ["fp8-mixtral", "fp8-granite", "fp8-ue8m0"]
 
 
 def run_transformers(*arguments):
@@ -48,6 +49,25 @@ def assert_matches(moe, recording):
 def test_outputs_and_input_gradients(models, form, device):
     assert_matches(MoE.from_pretrained(models / form, layer=1), models / form / "expected.npz")
     assert "torch" not in sys.modules
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("form", QUANTISED_BY_TRANSFORMERS)
+def test_a_model_that_transformers_quantised(models, form, keep, device):
+    moe = MoE.from_pretrained(models / form, 1, keep_quantized=keep)
+    assert_matches(moe, models / form / "expected.npz")
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+@pytest.mark.parametrize("form", QUANTISED_BY_TRANSFORMERS)
+def test_such_a_model_is_exported_with_new_scales(models, tmp_path, form, dequantize):
+    weight = (moe := MoE.from_pretrained(models / form, 1)).experts.up_weight
+    factors = 64.0 ** np.random.default_rng(0).integers(-1, 2, (weight.shape[0], 1, 4))
+    weight.set_value(weight.numpy() * factors.repeat(64, -1).astype("float32"))
+    export_pretrained({1: moe}, models / form, tmp_path, dequantize=dequantize)
+    found = MoE.from_pretrained(tmp_path, 1).experts.up_weight
+    np.testing.assert_allclose(found.numpy(), weight.numpy(), 2**-8 if dequantize else 1e-6)
+    assert (b"_scale_inv" in (tmp_path / "model.safetensors").read_bytes()) != dequantize
 
 
 @pytest.mark.huge
@@ -115,7 +135,9 @@ def test_transformers_computes_with_an_export_what_the_tuned_block_does(models, 
         assert np.abs(logits["exported"] - logits["before"]).max() > 1e-2, output.stem
 
 
-@pytest.mark.parametrize("form", ["ernie-paddle", "prediction-layer", "fp8", "no-shared"])
+@pytest.mark.parametrize(
+    "form", ["ernie-paddle", "prediction-layer", "fp8", "no-shared", *QUANTISED_BY_TRANSFORMERS]
+)
 def test_a_block_is_written_back_bit_for_bit(models, tmp_path, form):
     export_pretrained({1: MoE.from_pretrained(models / form, 1)}, models / form, tmp_path)
     for path in (models / form).iterdir():

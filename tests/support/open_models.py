@@ -10,6 +10,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -166,6 +167,27 @@ def write_fp8_in_whole_blocks(folder):
     rewrite(folder, quantise, quantization_config=settings)
 
 
+def write_fp8_by_transformers(folder, family, **settings):
+    """It quantises and saves the model itself. Only running that one would need a GPU."""
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    model = new_model(family, hidden_size=128, intermediate_size=128, moe_intermediate_size=128)
+    for weight in block_of(model).experts.state_dict().values():  # So that the scales differ.
+        weight.mul_(
+            0.1 + torch.rand(len(weight), weight.shape[1] // 64, 1).repeat_interleave(64, 1)
+        )
+    model.save_pretrained(plain := folder.with_name(f"{folder.name}-source"))
+    config = transformers.FineGrainedFP8Config(weight_block_size=(64, 64), **settings)
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        quantised = type(model).from_pretrained(plain, quantization_config=config)
+    quantised.save_pretrained(folder)
+    stored = block_of(quantised).state_dict()
+    for name, weight in block_of(model).state_dict().items():
+        if (scales := stored.get(f"{name}_scale_inv")) is not None:
+            weight.copy_(stored[name].float() * torch.kron(scales.float(), torch.ones(64, 64)))
+    record(folder / "expected.npz", block_of(model), torch.randn(3, 11, 128))
+
+
 def write_mxfp4(folder):
     """The expected values come from Transformers' own decoder."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -228,6 +250,9 @@ def write_all(folder):
     write_fp8(folder / "fp8")
     write_fp8_in_whole_blocks(folder / "fp8-whole-blocks")
     write_mxfp4(folder / "mxfp4")
+    write_fp8_by_transformers(folder / "fp8-mixtral", "mixtral")
+    write_fp8_by_transformers(folder / "fp8-granite", "granitemoe")
+    write_fp8_by_transformers(folder / "fp8-ue8m0", "glm4_moe", scale_fmt="ue8m0")
 
 
 def record_real(folder, hub_name, *layers):
