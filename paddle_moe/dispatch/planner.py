@@ -94,20 +94,24 @@ def _best_swap(holdings: Holdings, load: Loads, room: NDArray[np.int_], busy: in
 
 def _best_copy(holdings: Holdings, load: Loads, room: NDArray[np.int_], busy: int) -> Holdings:
     """Fill a row that is free, or whose expert has other copies, so as to relieve `busy`."""
-    best, least = holdings, np.inf
-    for old, rank in zip(*_rows(holdings, room), strict=True):
-        if old >= 0 and holdings[old].sum() == 1:
-            continue
-        freed = _replaced(holdings, rank, old, -1)
-        new = np.flatnonzero(~freed[:, rank] & (freed[:, busy] | (rank == busy)))
+    counts, loads = holdings.sum(1), _rank_loads(holdings, load)
+    olds, ranks = _rows(holdings, room)
+    is_spare = (olds < 0) | (counts[olds] > 1)
+    best, least = None, np.inf
+    for old, rank in zip(olds[is_spare], ranks[is_spare], strict=True):
+        new = np.flatnonzero(~holdings[:, rank] & (holdings[:, busy] | (rank == busy)))
         if len(new) == 0:
             continue
-        counts = freed[new].sum(1)
-        loads = _rank_loads(freed, load) - freed[new] * (load[new] / counts / (counts + 1))[:, None]
-        loads[:, rank] += load[new] / (counts + 1)
-        if (costs := _cost(loads)).min() < least:
-            best, least = _replaced(freed, rank, -1, new[costs.argmin()]), costs.min()
-    return best
+        shares = load[new] / (counts[new] + 1)
+        after = loads - holdings[new] * (shares / counts[new])[:, None]
+        after[:, rank] += shares
+        if old >= 0:  # Its other copies take over this one's share.
+            share = load[old] / (counts[old] - 1)
+            after += holdings[old] * (share / counts[old])
+            after[:, rank] -= share
+        if (costs := _cost(after)).min() < least:
+            best, least = (rank, old, new[costs.argmin()]), costs.min()
+    return holdings if best is None else _replaced(holdings, *best)
 
 
 def _rows(holdings: Holdings, room: NDArray[np.int_]) -> tuple[NDArray[np.int_], ...]:
