@@ -5,7 +5,6 @@ A block is small, so that a rank can check what it needs without reading whole t
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ..._paddle.arrays import Array
+from ...pretrained.shards import flush
 from .errors import CheckpointError
 from .manifest import Stored, read_manifest
 from .pieces import Piece
@@ -59,16 +59,6 @@ def require_shards(folder: Path, sizes: dict[str, int], hint: str = "") -> None:
             raise CheckpointError(f"the shard {path} is missing{hint}")
         if (found := path.stat().st_size) != size:
             raise CheckpointError(f"the shard {path} has {found} bytes, and should have {size}")
-
-
-def flush(*paths: Path) -> None:
-    """Wait until these files or folders are on the disk."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 class Reader(ExitStack):

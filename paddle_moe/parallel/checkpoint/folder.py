@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ...pretrained.shards import flush
 from .errors import CheckpointError
-from .files import flush, require_shards
+from .files import require_shards
 from .manifest import MANIFEST, SHARD_FILE, SHARD_FOLDER, Manifest, is_ours, read_manifest
 
 LOCK = ".paddle_moe.lock"
