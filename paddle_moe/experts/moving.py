@@ -15,7 +15,7 @@ from paddle import Tensor
 from .._paddle.state_dicts import PLACEMENT
 from .._paddle.tensors import dtype_name, has_values, mark_as_changed
 from ..dispatch.placement import Copy, Placement
-from ..ops.collectives import gather_objects
+from ..ops.collectives import gather_objects, together
 from ..ops.copies import Partners, Pulls, pull_rows
 from ..ops.ranks import Ranks
 
@@ -49,16 +49,12 @@ def trainer_of(experts: object) -> Trainer | None:
 
 def require_movable(banks: Mapping[str, StackedExperts], ranks: Ranks) -> None:
     """Raise ValueError on all of `ranks` unless each one's `banks` can `move`. A collective."""
-    problem, own = None, {}
     try:
-        own = {name: _manifest(name, bank) for name, bank in banks.items()}
+        own = together(lambda: {name: _manifest(name, bank) for name, bank in banks.items()}, ranks)
     except ValueError as error:
-        problem = str(error)
-    problems, manifests = zip(*gather_objects((problem, own), ranks), strict=True)
-    by_rank = dict(zip(ranks.members, manifests, strict=True))
-    for problem in (*problems, *_mismatches(by_rank)):
-        if problem is not None:
-            raise ValueError(f"the experts cannot move: {problem}")
+        raise ValueError(f"the experts cannot move: {error}") from error
+    for mismatch in _mismatches(dict(zip(ranks.members, gather_objects(own, ranks), strict=True))):
+        raise ValueError(f"the experts cannot move: {mismatch}")
 
 
 def move(experts: StackedExperts, placement: Placement) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from .._paddle.modes import same_in_every_mode
+from .._paddle.modes import eagerly, same_in_every_mode
 from .._paddle.operators import without_gradient
 from .._paddle.tensors import dtype_name
 from .ranks import GroupOperator, Ranks
@@ -21,6 +22,7 @@ _TAKE, _JOIN, _SUM, _HANDSHAKE = map(
     GroupOperator, ("take_share", "join_shares", "sum_over_ranks", "handshake")
 )
 _NO_LAYER = -1
+_BAD_INPUT = (TypeError, ValueError)
 
 
 @same_in_every_mode
@@ -81,6 +83,32 @@ def gather_objects(value: Value, ranks: Ranks) -> list[Value]:
     longest = gather_rows(np.array([len(content)])).max()
     rows = gather_rows(np.pad(content, (0, longest - len(content))))
     return [pickle.loads(row.tobytes()) for row in rows]
+
+
+def together(
+    action: Callable[[], Value], ranks: Ranks, kind: type[Exception] | None = None
+) -> Value:
+    """Return the result of `action` once all ranks have theirs, or raise on all if any fails.
+
+    The other ranks raise `kind`. By default, bad input is a TypeError or ValueError for them too,
+    and any other failure a RuntimeError.
+    """
+
+    def tell(failure: tuple[type[Exception], str] | None) -> list[Any]:
+        with eagerly():
+            return gather_objects(failure, ranks)
+
+    try:
+        result = action()
+    except Exception as error:
+        kind = kind or next((k for k in _BAD_INPUT if isinstance(error, k)), RuntimeError)
+        cause = str(error) if type(error) is kind else f"{type(error).__name__}: {error}"
+        tell((kind, cause))  # Not the error itself, which might not pickle.
+        raise
+    for member, failure in zip(ranks.members, tell(None), strict=True):
+        if failure is not None:
+            raise failure[0](f"on rank {member}: {failure[1]}")
+    return result
 
 
 def floats_only_get_gradients(output: Tensor) -> Tensor:

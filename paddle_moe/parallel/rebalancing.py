@@ -15,6 +15,7 @@ from ..dispatch.placement import Placement
 from ..dispatch.planner import DEFAULT_MIN_GAIN, replanned
 from ..experts.moving import move, require_movable, trainer_of
 from ..experts.stacked import StackedExperts
+from ..ops.collectives import together
 from .checkpoint.counters import other_state
 from .movable import NONE_SPREAD, movable_experts
 from .topology import Topology
@@ -62,10 +63,13 @@ def rebalance(
     stage = [rank for rank, report in enumerate(reports) if report.stage == topology.stage]
     loads = {name: np.sum([reports[rank].loads[name] for rank in stage], 0) for name in banks}
     # The ranks take turns to plan, which is quicker, and safe from differences in their rounding.
-    turn, own = stage.index(topology.world.rank), {}
-    for name in list(banks)[turn :: len(stage)]:
-        own[name] = replanned(banks[name].placement, loads[name], min_gain).experts_by_rank
-    plans = topology.gather(own)
+    turn = stage.index(topology.world.rank)
+
+    def plan_own() -> dict[str, Any]:
+        own = list(banks)[turn :: len(stage)]
+        return {n: replanned(banks[n].placement, loads[n], min_gain).experts_by_rank for n in own}
+
+    plans = topology.gather(together(plan_own, topology.world))
     planned = {name: by_rank for rank in stage for name, by_rank in plans[rank].items()}
 
     outcomes = {}
@@ -88,21 +92,17 @@ def _agreed(
     topology: Topology, model: nn.Layer, optimizer: Any, min_gain: float
 ) -> tuple[dict[str, StackedExperts], list[_Report]]:
     """Return this rank's experts and every rank's report, or raise on all ranks."""
-    try:
-        min_gain, banks = require_factor("min_gain", min_gain), movable_experts(model)
+
+    def inspect() -> tuple[dict[str, StackedExperts], _Report]:
+        gain, banks = require_factor("min_gain", min_gain), movable_experts(model)
         for name, bank in banks.items():
             _require_own_optimizer(name or "model", bank, optimizer)
-    except (TypeError, ValueError) as error:
-        topology.gather(error)
-        raise
-    loads = {name: bank.measured_load() for name, bank in banks.items()}
-    placements = [
-        (name, b.placement.experts_by_rank, b.placement.room) for name, b in banks.items()
-    ]
-    reports = topology.gather(_Report(topology.stage, loads, (min_gain, placements)))
-    for rank, report in enumerate(reports):
-        if isinstance(report, Exception):
-            raise type(report)(f"on rank {rank}: {report}")
+        loads = {name: bank.measured_load() for name, bank in banks.items()}
+        placements = [(n, b.placement.experts_by_rank, b.placement.room) for n, b in banks.items()]
+        return banks, _Report(topology.stage, loads, (gain, placements))
+
+    banks, own = together(inspect, topology.world)
+    reports = topology.gather(own)
     for rank, report in enumerate(reports):
         first = next(r for r, other in enumerate(reports) if other.stage == report.stage)
         if report.settings != reports[first].settings:

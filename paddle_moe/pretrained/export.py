@@ -18,7 +18,7 @@ from paddle import nn
 from tqdm.auto import tqdm
 
 from ..checks import require_flag
-from ..ops.collectives import gather_objects
+from ..ops.collectives import gather_objects, together
 from ..ops.ranks import Ranks, world_ranks
 from .copying import ExpandedCopy, ModelCopy
 from .draft import Draft
@@ -56,8 +56,8 @@ def export_pretrained(
     if not paddle.in_dynamic_mode():
         raise RuntimeError("export_pretrained needs dygraph mode")
     ranks = world_ranks()
-    export = _together(ranks, lambda: _Export(ranks, blocks, source, folder, dequantize, progress))
-    export.run()
+    plan = functools.partial(_Export, ranks, blocks, source, folder, dequantize, progress)
+    together(plan, ranks, RuntimeError).run()
 
 
 class _Holding(NamedTuple):
@@ -109,16 +109,19 @@ class _Export:
         _require_whole(holdings)
         try:
             mark = gather_objects(self._on_leader(draft.open), ranks)[0]
-            _together(ranks, lambda: draft.require_seen(str(mark)))
-            _together(ranks, self._copy_own_shards)
-            self._overwrite_in_turns(_together(ranks, lambda: self._own_writes(holdings)))
+            self._together(lambda: draft.require_seen(str(mark)))
+            self._together(self._copy_own_shards)
+            self._overwrite_in_turns(self._together(lambda: self._own_writes(holdings)))
             self._on_leader(self._copy.write_config)
             self._on_leader(draft.commit)
         finally:
             draft.discard()
 
+    def _together(self, action: Callable[[], Result]) -> Result:
+        return together(action, self._ranks, RuntimeError)
+
     def _on_leader(self, action: Callable[[], Result]) -> Result | None:
-        return _together(self._ranks, action if self._leads else lambda: None)
+        return self._together(action if self._leads else lambda: None)
 
     def _copy_own_shards(self) -> None:
         if self._leads:
@@ -152,7 +155,7 @@ class _Export:
         with tqdm(None, "Writing blocks", count, unit="matrix", disable=self._is_quiet) as bar:
             for shards in turns[:num_turns]:
                 own = {shard: writes[shard] for shard in shards}
-                _together(self._ranks, functools.partial(self._overwrite, own, bar.update))
+                self._together(functools.partial(self._overwrite, own, bar.update))
 
     def _overwrite(self, writes: dict[str, list[_Write]], advance: Callable[[], object]) -> None:
         shards = self._copy.shards
@@ -180,16 +183,3 @@ def _require_whole(holdings: list[_Holding]) -> None:
                 f"no rank gave expert {min(missing)} of layer {layer}: each that holds part of a "
                 "block must have it in blocks"
             )
-
-
-def _together(ranks: Ranks, action: Callable[[], Result]) -> Result:
-    """Return the result of `action` once all ranks have theirs, or raise on all."""
-    try:
-        result = action()
-    except Exception as error:
-        gather_objects(f"{type(error).__name__}: {error}", ranks)
-        raise
-    for rank, failure in enumerate(gather_objects(None, ranks)):
-        if failure is not None:
-            raise RuntimeError(f"the export failed on rank {rank}: {failure}")
-    return result

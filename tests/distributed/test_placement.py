@@ -329,6 +329,20 @@ def what_cannot_move_is_refused_on_all_ranks(group, _):
         train(model, optimizer, [0])
 
 
+def any_failure_on_one_rank_reaches_all(group, _):
+    model, optimizer = new_job(group)
+    train(model, optimizer, [0])
+    for name in ("parallel.rebalancing.movable_experts", "parallel.rebalancing.replanned"):
+        fault = mock.patch(f"paddle_moe.{name}", side_effect=MemoryError("none left"))
+        if group.rank == 0:
+            with fault, pytest.raises(MemoryError):
+                parallel.rebalance(model, optimizer)
+        else:
+            with pytest.raises(RuntimeError, match="on rank 0: MemoryError: none left"):
+                parallel.rebalance(model, optimizer)
+    assert parallel.rebalance(model, optimizer)["0.experts"].moved > 0
+
+
 def spares_come_first_and_once(group, _):
     for message, model, count in [
         ("has spares already", new_model(group), 1),
@@ -358,6 +372,7 @@ def on_three_ranks(folder):
         the_fixed_size_exchange_follows,
         adapters_start_and_merge_by_id,
         spares_come_first_and_once,
+        any_failure_on_one_rank_reaches_all,
         what_cannot_move_is_refused_on_all_ranks,
     ):
         case(group, folder)

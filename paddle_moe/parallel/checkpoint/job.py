@@ -11,6 +11,7 @@ from paddle import nn
 
 from ..._paddle.modes import eagerly
 from ...checks import require_layer
+from ...ops.collectives import together
 from ..topology import Topology
 from .errors import CheckpointError
 from .progress import Progress
@@ -52,17 +53,16 @@ class Job:
 
         The error is a CheckpointError, unless it is this rank's own and of the kind `passes`.
         """
-        try:
-            result = action()
-        except Exception as error:
-            self.gather(str(error))
-            if isinstance(error, CheckpointError | passes):
+
+        def explained() -> Result:
+            try:
+                return action()
+            except (CheckpointError, passes):
                 raise
-            raise CheckpointError(f"{self._label}: {type(error).__name__}: {error}") from error
-        for rank, failure in enumerate(self.gather(None)):
-            if failure is not None:
-                raise CheckpointError(f"on rank {rank}: {failure}")
-        return result
+            except Exception as error:
+                raise CheckpointError(f"{self._label}: {type(error).__name__}: {error}") from error
+
+        return together(explained, self.topology.world, CheckpointError)
 
     def on_first_rank(self, action: Callable[[], object]) -> None:
         """As `together`, while the other ranks wait."""
