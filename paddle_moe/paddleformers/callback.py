@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import statistics
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,12 @@ class RoutingCallback(TrainerCallback):
         self._trainer = trainer
         self._micro_batches = ExitStack()
 
+    @contextmanager
+    def around_training(self) -> Iterator[None]:
+        """End a step that an exception cuts short, for which the Trainer has no event."""
+        with self._micro_batches:
+            yield
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Start counting."""
         model, rate = self._trainer.model, self._bias_update_rate()
@@ -35,7 +42,7 @@ class RoutingCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Follow the loss scale. The Trainer divides by the accumulation steps afterwards."""
-        self._micro_batches.close()  # An exception may have ended the last step.
+        self._micro_batches.close()  # `Trainer.train(trainer)` passes by `around_training`.
         self._micro_batches.enter_context(keep_fp8_weights(self._trainer.model))
         if self._trainer.do_grad_scaling:
             set_aux_loss_scale(self._trainer.model, self._trainer.scaler.scale(paddle.ones([1])))

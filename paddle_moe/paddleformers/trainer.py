@@ -42,4 +42,5 @@ def attach(trainer: Any) -> None:
         replicas = hybrid_group().get_moe_sharding_parallel_group()
         for block in blocks:
             block.spread(ep_group, replicas)
-    trainer.add_callback(RoutingCallback(trainer))
+    trainer.add_callback(callback := RoutingCallback(trainer))
+    trainer.train = callback.around_training()(trainer.train)

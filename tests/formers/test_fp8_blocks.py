@@ -45,6 +45,20 @@ def test_kept_weights_follow_a_counted_write_to_one_expert():
     assert (kept != before).any()
 
 
+def test_an_interrupted_step_keeps_no_weights(tmp_path):
+    model = accelerate(build("qwen3_moe", **WIDE), precision="fp8")
+    attach(trainer := trainer_for(model, arguments(tmp_path)))
+    interrupt = mock.patch.object(trainer, "training_step", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    block, x = model.model.layers[0].mlp, paddle.randn([1, 64, 128])
+    before, weight = block(x).numpy(), block.experts[0].down_proj.weight
+    values = weight.numpy()
+    values[77, 31] = 5
+    weight.set_value(values)  # Paddle does not count this write, and no sample shows it.
+    assert (block(x).numpy() != before).any()
+
+
 def test_narrow_experts_are_refused():
     with pytest.raises(ValueError, match=r"layers.0.mlp: precision='fp8' needs d_model to be a"):
         accelerate(build("qwen3_moe"), precision="fp8")
