@@ -9,9 +9,16 @@ import paddle
 import pytest
 from numpy.testing import assert_array_equal
 from paddle import inference, nn
-from paddle.device.cuda.graphs import CUDAGraph
 from paddle.distributed.fleet.utils import mix_precision_utils, recompute
-from support import TOLERANCES, Backend, assert_close, static_program, to_float64, to_tensor
+from support import (
+    TOLERANCES,
+    Backend,
+    assert_close,
+    captured_step,
+    static_program,
+    to_float64,
+    to_tensor,
+)
 from support.quantized import FORMATS, QuantizedCase, matrices_of
 
 import reference
@@ -198,18 +205,11 @@ def test_a_saved_model_runs_in_jit_load_and_inference(plain_backend, tmp_path, f
 @pytest.mark.parametrize("tokens", [4, 300])
 def test_a_step_replays_from_a_cuda_graph_with_new_routing(gpu, tokens):
     case = QuantizedCase(Backend("gpu", "bfloat16"), "mxfp4", tokens)
-    case.step()
-    graph = CUDAGraph()
-    graph.capture_begin()
-    try:
-        results = case.step()
-    finally:
-        graph.capture_end()
-    with paddle.no_grad():
-        case.x.copy_(case.random(case.x.shape), True)
-    graph.replay()
-    case.check(results)
-    graph.reset()
+    with captured_step(case) as (graph, results):
+        with paddle.no_grad():
+            case.x.copy_(case.random(case.x.shape), True)
+        graph.replay()
+        case.check(results)
 
 
 def test_a_cast_of_the_model_leaves_the_tiles_alone():
