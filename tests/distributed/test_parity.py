@@ -17,6 +17,7 @@ from support.training import Plan, mean_square, run, start_fleet, start_of
 from paddle_moe import MoE, RouterOptions, parallel
 
 WIDTH, STEPS, MAX_NORM = 8, 3, 0.02
+LOSS_FACTOR = 64  # Every step is then clipped, whatever weights a device's generator draws.
 
 
 def batch(step, rank):
@@ -90,7 +91,7 @@ def train(make, group, clipping):
     for step in range(STEPS):
         ranks = [group.rank] if group else [0, 1]
         for x in (batch(step, rank) for rank in ranks):
-            (mean_square(model(x), x) / len(ranks)).backward()
+            (LOSS_FACTOR * mean_square(model(x), x) / len(ranks)).backward()
         if clipping == "script" and group:
             norms.append(parallel.clip_grad_norm_(optimizer, MAX_NORM).item())
         elif clipping == "script":

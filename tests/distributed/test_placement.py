@@ -138,7 +138,9 @@ def rows_of_any_type_are_summed_and_cleared(group):
     base = to_tensor(np.full((5, 3), rank + 1) * [1, 2, 3], "float32")
     view = base.transpose([1, 0])
     pull_rows(view, pulls, Partners(ranks, tuple(range(ranks.size))))
-    assert_array_equal(to_float64(base).T, np.broadcast_to(expected, view.shape))
+    shares = not view.is_contiguous()  # With FLAGS_use_stride_kernel off, it is a copy.
+    pulled = to_float64(base).T if shares else to_float64(view)
+    assert_array_equal(pulled, np.broadcast_to(expected, view.shape))
 
 
 def on_four_ranks():
