@@ -29,9 +29,13 @@ class Weights(NamedTuple):
 
     def named(self, names: tuple[str, ...]) -> dict[str, Tensor]:
         """Return the operands that are there, under a product's names."""
-        if self.bias is None and self.lora_a is None:  # The usual call, in less of the host's time.
-            return {names[0]: self.data}
-        return {name: given for name, given in zip(names, self, strict=False) if given is not None}
+        data, bias, lora_a, lora_b = self
+        operands = {names[0]: data}
+        if bias is not None:
+            operands[names[1]] = bias
+        if lora_a is not None:
+            operands[names[2]], operands[names[3]] = lora_a, lora_b
+        return operands
 
 
 def is_quantized(data: Tensor) -> bool:

@@ -14,13 +14,30 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWindowBits = 10, kWindowSize = 1 << kWindowBits;
 constexpr int kFewBits = 8;  // Each bit costs a vote, and few layers need more than these.
 constexpr int kShortChunk = 2, kLongChunk = 16;  // Slots for each thread.
+constexpr int kFewChunks = 32;  // Each block sums so many counts itself, which spares a launch.
 static_assert(kFewBits <= kWindowBits);
 static_assert(kWindowSize % kThreads == 0, "a pass over the experts stays within one window");
 
 // What a block cannot know from its own chunk. Null where one block sees everything.
 struct Counts {
-  int32_t* before_chunk = nullptr;  // [E, chunks]
-  int32_t* totals = nullptr;        // [E]
+  int32_t* table = nullptr;   // [E, chunks]: in each chunk, or with `totals`, before each.
+  int32_t* totals = nullptr;  // [E]
+
+  struct OfExpert {
+    int32_t before_chunk, total;
+  };
+
+  __device__ OfExpert Of(int expert) const {
+    const int32_t* row = table + int64_t{expert} * gridDim.x;
+    if (totals) return {row[blockIdx.x], totals[expert]};
+    OfExpert sums = {};
+#pragma unroll 16
+    for (int chunk = 0; chunk < gridDim.x; ++chunk) {
+      sums.total += row[chunk];
+      if (chunk < blockIdx.x) sums.before_chunk += row[chunk];
+    }
+    return sums;
+  }
 };
 
 // A thread's slots. Each warp has a consecutive run of the chunk.
@@ -135,13 +152,11 @@ __device__ void StartWarps(int32_t (*counters)[kWindowSize], Window window, Coun
        first += kThreads) {
     const int expert = first + threadIdx.x, key = expert - window.first;
     const bool held = window.Holds(key);
-    const int32_t before_chunk = held && counts.before_chunk
-                                     ? counts.before_chunk[int64_t{expert} * gridDim.x + blockIdx.x]
-                                     : 0;
-    int32_t start = 0;
+    auto [before_chunk, total] =
+        counts.table && (held || key < 0) ? counts.Of(expert) : Counts::OfExpert{};
+    int32_t start = 0, sum;
     if (offsets) {
-      int32_t total = counts.totals && (held || key < 0) ? counts.totals[expert] : 0, sum;
-      for (int w = 0; !counts.totals && held && w < kWarps; ++w) total += counters[w][key];
+      for (int w = 0; !counts.table && held && w < kWarps; ++w) total += counters[w][key];
       BlockScan(storage).ExclusiveSum(total, start, sum);
       __syncthreads();
       start += rows_so_far;
@@ -237,16 +252,18 @@ void WithChunks(const Slots& slots, Body body) {
       : call(std::integral_constant<int, kLongChunk>{});
 }
 
-// Counts each expert's slots before each chunk, and in all. Those go to `totals`, if it is given.
+// Each expert's slots in all go to `totals`, if it is given.
 Counts Count(const Slots& slots, const Gpu& gpu, Integers totals = {}) {
   Counts counts;
   WithChunks(slots, [&](auto items, Grid grid) {
     const int chunks = grid.blocks.x;
     const int64_t table_size = int64_t{slots.num_experts} * chunks;
     int32_t* table = gpu.Scratch<int32_t>(table_size + slots.num_experts);
-    counts.before_chunk = table, counts.totals = table + table_size;
-    if (!totals.data) totals = {counts.totals};
     Launch(CountChunks<decltype(items)::value>, grid, gpu, slots, table);
+    counts.table = table;
+    if (!totals.data && chunks <= kFewChunks && grid.blocks.y == 1) return;
+    counts.totals = table + table_size;
+    if (!totals.data) totals = {counts.totals};
     Launch(SumChunks, {dim3(slots.num_experts), kThreads}, gpu, table, chunks, totals);
   });
   return counts;
