@@ -66,6 +66,12 @@ def fp8(matrix, block_rows=1):
     return (np.round(blocks / spacing) * spacing).reshape(rows, width)
 
 
+def fp8_by_column(matrix):
+    """The same, with a scale for each column of each 128 rows."""
+    rows = len(matrix)
+    return fp8(np.pad(matrix, ((0, 128 - rows % 128), (0, 0))).T).T[:rows]
+
+
 def bfloat16(values):
     """Rounded to eight bits, with ties to even."""
     fraction, exponent = np.frexp(values)
@@ -73,15 +79,25 @@ def bfloat16(values):
 
 
 def experts(
-    x, ids, scores, weights, y_grad, activation, precision=None, travels=False, held=np.asarray
+    x,
+    ids,
+    scores,
+    weights,
+    y_grad,
+    activation,
+    precision=None,
+    fp8_gradients=False,
+    travels=False,
+    held=np.asarray,
 ):
     """The output, as "y", and the gradient of each input and weight under its name.
 
-    With "fp8", all products but the weights' gradients round their operands. If the tokens travel,
-    nothing sees them or their gradients unrounded. `held` rounds each value that leads to a cast,
-    where a GPU does: a small change there can move the cast's result by an eighth.
+    With "fp8", the products round their operands; the weights' gradients only with `fp8_gradients`.
+    If the tokens travel, nothing sees them or their gradients unrounded. `held` rounds each value
+    that leads to a cast, where a GPU does: a small change there can move the result by an eighth.
     """
     cast = fp8 if precision == "fp8" else lambda matrix, block_rows=1: matrix
+    by_column = (lambda matrix: fp8_by_column(held(matrix))) if fp8_gradients else np.asarray
     if travels:
         x, y_grad = cast(x), cast(y_grad)
     out = {name: np.zeros_like(value) for name, value in weights.items()}
@@ -112,8 +128,8 @@ def experts(
         if gated:
             h_grad = np.hstack([h_grad, activated_grad * value * linear_slope])
         np.add.at(out["x"], token, cast(held(h_grad)) @ up.T)
-        out["up_weight"][e] = x[token].T @ h_grad
-        out["down_weight"][e] = (value * linear).T @ rows_grad
+        out["up_weight"][e] = by_column(x[token]).T @ by_column(h_grad)
+        out["down_weight"][e] = by_column(score * value * linear).T @ by_column(y_grad[token])
         if "up_bias" in weights:
             out["up_bias"][e], out["down_bias"][e] = h_grad.sum(0), rows_grad.sum(0)
     return out

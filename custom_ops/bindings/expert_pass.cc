@@ -201,13 +201,13 @@ void ExpertPass::DownGradients(const void* y_grad, const BackwardRows& rows, Lor
              scored_activated{rows.scored_activated, weights_.d_hidden};
   if (grads.bias) device_.Launch(BiasGradient{dtype_, groups_, y_grads, row_scores(), grads.bias});
   if (grads.weight) {
-    device_.Launch(WeightGradient{.dtype = dtype_,
-                                  .groups = groups_,
-                                  .tokens = y_grads,
-                                  .rows = scored_activated,
-                                  .output = grads.weight,
-                                  .transposed = true,
-                                  .adds = grads.adds_to_weight});
+    SumOverRows({.dtype = dtype_,
+                 .groups = groups_,
+                 .tokens = y_grads,
+                 .rows = scored_activated,
+                 .output = grads.weight,
+                 .transposed = true,
+                 .adds = grads.adds_to_weight});
   }
   lora.GradientOfB(y_grads, kept_.narrowed_activated, row_scores(), grads.lora_b);
   lora.Gradients(scored_activated, y_grads, grads);
@@ -218,18 +218,22 @@ void ExpertPass::UpGradients(const BackwardRows& rows, LoraPass& lora,
   const Rows pre_activation_grads{Data(rows.pre_activation_grads), weights_.d_up()};
   if (grads.weight) {
     const auto x = InLayerType(batch_.x);
-    device_.Launch(WeightGradient{.dtype = dtype_,
-                                  .groups = groups_,
-                                  .tokens = ByToken(x.form),
-                                  .rows = pre_activation_grads,
-                                  .output = grads.weight,
-                                  .adds = grads.adds_to_weight,
-                                  .row_sums = grads.bias});
+    SumOverRows({.dtype = dtype_,
+                 .groups = groups_,
+                 .tokens = ByToken(x.form),
+                 .rows = pre_activation_grads,
+                 .output = grads.weight,
+                 .adds = grads.adds_to_weight,
+                 .row_sums = grads.bias});
   } else if (grads.bias) {
     device_.Launch(BiasGradient{dtype_, groups_, pre_activation_grads, nullptr, grads.bias});
   }
   lora.GradientOfB(pre_activation_grads, kept_.narrowed_x, nullptr, grads.lora_b);
   lora.Gradients(ByToken(batch_.x), pre_activation_grads, grads);
+}
+
+void ExpertPass::SumOverRows(const WeightGradient& task) const {
+  weights_.fp8_gradients ? device_.Launch(Fp8WeightGradient{task}) : device_.Launch(task);
 }
 
 ExpertPass::Tokens<Fp8Matrix> ExpertPass::InFp8Form(const void* tokens) const {

@@ -107,6 +107,7 @@ class ExpertPass {
  private:
   // Returns the task that it has launched.
   ProjectAndActivate ProjectUp(void* pre_activation, void* activated) const;
+  void SumOverRows(const WeightGradient& task) const;
 
   // Tokens or their gradients in the form that a kernel needs, and the room if that took a cast.
   template <typename Form>

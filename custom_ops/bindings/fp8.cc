@@ -149,6 +149,7 @@ ExpertWeights WithFp8(const Device& device, const Call& call, ExpertWeights weig
   Require(copies->numel() >= Fp8Weights(weights, nullptr).Bytes(call.Has("Y@GRAD")),
           "the FP8 weights were not made for this pass");
   weights.fp8 = device.Read("the FP8 weights", copies);
+  weights.fp8_gradients = call.attribute<bool>("fp8_gradients");
   return weights;
 }
 

@@ -143,8 +143,8 @@ Tensors Backward(const Call& call) {
 }
 
 // The operands have the names of the router's and the experts' operators' inputs. Stored are
-// "operands", "passing", "wanted_grads", "main_grads" (a key or 0 for each operand), and the
-// experts operator's "activation", "keep_pre_activation" and "portable".
+// "operands", "passing", "wanted_grads", "main_grads" (a key or 0 for each operand),
+// "fp8_gradients", and the experts operator's "activation", "keep_pre_activation" and "portable".
 const Operator kLayer{"layer",
                       {kOperands, kPassing},
                       {kStored, "settings: std::vector<float>"},

@@ -50,7 +50,8 @@ struct ExpertWeights {
   DataType dtype;
   Activation activation;
   int32_t num_experts, d_hidden, d_model;
-  void* fp8 = nullptr;  // If the products are in FP8, the memory of `Fp8Weights`.
+  void* fp8 = nullptr;         // If the products are in FP8, the memory of `Fp8Weights`.
+  bool fp8_gradients = false;  // The weights' gradients are products in FP8 too.
 
   int32_t d_up() const { return activation.Parts() * d_hidden; }
 };

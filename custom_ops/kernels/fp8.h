@@ -111,12 +111,17 @@ struct InFp8 {
   Fp8Matrix output = {};
 };
 
+// A weight gradient sums over rows, so both operands are cast anew, with a scale for each column of
+// each 128 rows of a group. Its output is aligned. The sums of its rows are not rounded.
+struct Fp8WeightGradient : WeightGradient {};
+
 void Run(const CastRows&, Cpu);
 void Run(const ExpandRows&, Cpu);
 void Run(const CastWeights&, Cpu);
 void Run(const InFp8<Project>&, Cpu);
 void Run(const InFp8<ProjectAndActivate>&, Cpu);
 void Run(const InFp8<BackpropActivation>&, Cpu);
+void Run(const Fp8WeightGradient&, Cpu);
 
 // These take bfloat16, and need the Hopper kernels.
 void Run(const CastRows&, const Gpu&);
@@ -125,5 +130,6 @@ void Run(const CastWeights&, const Gpu&);
 void Run(const InFp8<Project>&, const Gpu&);
 void Run(const InFp8<ProjectAndActivate>&, const Gpu&);
 void Run(const InFp8<BackpropActivation>&, const Gpu&);
+void Run(const Fp8WeightGradient&, const Gpu&);
 
 }  // namespace paddle_moe

@@ -12,7 +12,7 @@ from paddle import Tensor
 from .._paddle.modes import same_in_every_mode
 from .._paddle.tensors import sizes_of
 from ..checks import require_tensors
-from .fp8 import Fp8Copies
+from .fp8 import Fp8Copies, has_fp8_gradients
 from .library import native
 from .main_grad import main_grad_keys
 from .operator import Operator
@@ -158,6 +158,7 @@ def _run_in_dygraph(
         experts.activation,
         experts.training,
         experts.gemm,
+        experts.fp8 is not None and has_fp8_gradients(experts.down.data),
     )
     arguments = {"Operands": [*operands.values()], "stored": stored, "settings": router_settings}
     if passing:
@@ -174,6 +175,7 @@ def _stored(
     activation: str,
     training: bool,
     gemm: str,
+    fp8_gradients: bool,
 ) -> int:
     return native.store_attributes(
         operands=operands,
@@ -183,4 +185,5 @@ def _stored(
         activation=activation,
         keep_pre_activation=bool(training and wanted),
         portable=gemm == "portable",
+        fp8_gradients=fp8_gradients,
     )

@@ -16,6 +16,8 @@ from .operator import Operator
 _CAST = Operator("cast_weights")
 _LASTING = ("Fp8Weights", "Fp8Now")
 _BLOCK = 128  # Values with one scale, along each axis.
+# With a width below this, casting a weight gradient's operands costs about what FP8 saves.
+GRADIENT_WIDTH = 2048
 
 
 class _Made(NamedTuple):
@@ -114,6 +116,11 @@ def copies_for(precision: str | None, d_model: int, d_hidden: int) -> Fp8Copies 
                 f"precision='fp8' needs {name} to be a multiple of {_BLOCK}, got {width}"
             )
     return Fp8Copies()
+
+
+def has_fp8_gradients(down: Tensor) -> bool:
+    """Say whether the weights' gradients are products in FP8, given the down matrices."""
+    return min(down.shape[1:]) >= GRADIENT_WIDTH
 
 
 def _cast(given: dict[str, object], with_backward: bool) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """FP8 experts that are spread over ranks, whose tokens travel in FP8."""
 
+from unittest import mock
+
 import paddle
 import paddle.distributed as dist
 import pytest
@@ -11,13 +13,15 @@ from support.spread import spread_case
 from support.training import pretend_busy
 
 from paddle_moe import MoE, keep_fp8_weights, parallel
+from paddle_moe.ops import fp8
 from paddle_moe.ops.library import native
 
 TOKENS = [70, 0, 37]
 
 
-def check_step(own, whole, rows, experts):
-    (expected, tolerance), results = expected_in_fp8(whole, travels=True), own.step()
+def check_step(own, whole, rows, experts, fp8_gradients=False):
+    expected, tolerance = expected_in_fp8(whole, travels=True, fp8_gradients=fp8_gradients)
+    results = own.step()
     dist.all_reduce(router_grad := results.pop("router").astype("float32"))
     assert_close(router_grad, expected["router"], max(tolerance, 1e-6), "router")
     if rows.start == rows.stop:
@@ -29,11 +33,11 @@ def check_step(own, whole, rows, experts):
 
 def with_either_exchange(backend, group):
     case = spread_case(backend, TOKENS, group, (256, 128, 25, 3), bias=True, precision="fp8")
-    check_step(*case)
-    case[0].moe.eval()
-    check_step(*case)
-    parallel.limit_tokens(case[0].moe, 80)
-    check_step(*case)
+    for prepare in (MoE.train, MoE.eval, lambda moe: parallel.limit_tokens(moe, 80)):
+        prepare(case[0].moe)
+        check_step(*case)
+        with mock.patch.object(fp8, "GRADIENT_WIDTH", 0):
+            check_step(*case, fp8_gradients=True)
 
 
 def fewer_bytes_travel(backend, group):

@@ -50,16 +50,22 @@ uint8_t& ScaleAt(const Fp8Matrix& matrix, int64_t row_of_scales, int32_t column)
   return matrix.scales[row_of_scales * matrix.scale_pitch + column / kFp8Block];
 }
 
-// Hands each of a block's values to `store(row, column, value)`, and returns its scale.
-template <typename Element, typename Store>
-uint8_t CastBlock(const Element* block, int32_t rows, int64_t width, Store store) {
+// Of a block within a matrix that is `width` wide.
+template <typename Element>
+uint32_t ScaleOf(const Element* block, int32_t rows, int32_t columns, int64_t width) {
   uint32_t largest = 0;
   for (int32_t i = 0; i < rows; ++i) {
-    for (int32_t j = 0; j < kFp8Block; ++j) {
+    for (int32_t j = 0; j < columns; ++j) {
       largest = std::max(largest, BitCast<uint32_t>(float(block[i * width + j])) & INT32_MAX);
     }
   }
-  const uint32_t scale = ScaleFor(largest);
+  return ScaleFor(largest);
+}
+
+// Hands each of a block's values to `store(row, column, value)`, and returns its scale.
+template <typename Element, typename Store>
+uint8_t CastBlock(const Element* block, int32_t rows, int64_t width, Store store) {
+  const uint32_t scale = ScaleOf(block, rows, kFp8Block, width);
   const float inverse = PowerOfTwo(InverseOf(scale));
   for (int32_t i = 0; i < rows; ++i) {
     for (int32_t j = 0; j < kFp8Block; ++j) {
@@ -128,6 +134,36 @@ template <typename Task>
 void CastResult(const InFp8<Task>& fp8, const void* result) {
   const Groups& groups = fp8.task.groups;
   Cast(fp8.task.dtype, result, groups.Begin(0), groups.Begin(groups.count), fp8.output);
+}
+
+// Rounds one column of a run of rows, which has one scale.
+template <typename Element>
+void RoundColumn(Element* column, int32_t rows, int64_t width) {
+  const uint32_t scale = ScaleOf(column, rows, 1, width);
+  for (int32_t i = 0; i < rows; ++i) {
+    Element& value = column[i * width];
+    value =
+        E4m3::Widen(E4m3::Round(float(value) * PowerOfTwo(InverseOf(scale)))) * PowerOfTwo(scale);
+  }
+}
+
+// A weight gradient's operand, gathered and rounded.
+Buffer RoundedByColumn(DType dtype, const Groups& groups, const Rows& input) {
+  Buffer rounded(dtype, groups.max_rows, input.width);
+  cpu::WithElement(dtype, [&](auto element) {
+    using Element = decltype(element);
+    const auto at = [&](int32_t row) { return RowOf<Element>(rounded.data(), row, input.width); };
+    for (int32_t row = groups.Begin(0); row < groups.Begin(groups.count); ++row) {
+      if (input.Source(row) >= 0) std::copy_n(RowOf<Element>(input, row), input.width, at(row));
+    }
+    for (int32_t group = 0; group < groups.count; ++group) {
+      for (int64_t row = groups.Begin(group); row < groups.End(group); row += kFp8Block) {
+        const int32_t rows = std::min<int64_t>(kFp8Block, groups.End(group) - row);
+        for (int32_t j = 0; j < input.width; ++j) RoundColumn(at(row) + j, rows, input.width);
+      }
+    }
+  });
+  return rounded;
 }
 
 // Says whether any has changed.
@@ -215,6 +251,17 @@ void Run(const InFp8<ProjectAndActivate>& fp8, Cpu) {
 void Run(const InFp8<BackpropActivation>& fp8, Cpu) {
   Multiply(fp8, fp8.task, &BackpropActivation::output_grads);
   CastResult(fp8, fp8.task.pre_activation_grads);
+}
+
+void Run(const Fp8WeightGradient& fp8, Cpu) {
+  if (fp8.row_sums) Run(fp8.RowSumsAlone(), Cpu{});
+  Buffer tokens = RoundedByColumn(fp8.dtype, fp8.groups, fp8.tokens);
+  Buffer rows = RoundedByColumn(fp8.dtype, fp8.groups, fp8.rows);
+  WeightGradient task = fp8;
+  task.tokens = {tokens.data(), fp8.tokens.width};
+  task.rows.data = rows.data();
+  task.row_sums = nullptr;
+  Run(task, Cpu{});
 }
 
 }  // namespace paddle_moe

@@ -14,6 +14,7 @@ void Run(const CastWeights&, const Gpu&) { Refuse(); }
 void Run(const InFp8<Project>&, const Gpu&) { Refuse(); }
 void Run(const InFp8<ProjectAndActivate>&, const Gpu&) { Refuse(); }
 void Run(const InFp8<BackpropActivation>&, const Gpu&) { Refuse(); }
+void Run(const Fp8WeightGradient&, const Gpu&) { Refuse(); }
 
 }  // namespace paddle_moe
 #endif

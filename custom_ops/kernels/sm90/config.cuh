@@ -61,8 +61,9 @@ constexpr int ConsumerRegisters(int producer_registers) {
 }
 
 // The order of tiles.
-constexpr unsigned kMaxBand = 24;       // Row tiles whose operand stays in L2.
-constexpr int kMaxOrderedGroups = 384;  // What fits in shared memory. More even out by themselves.
+constexpr unsigned kMaxBand = 24;  // Row tiles whose operand stays in L2.
+// So many groups can be sorted by length in the shared memory that is left.
+constexpr int kOrderedGroups = 384, kFp8OrderedGroups = 32;
 
 // The producer looks ahead in runs of this many steps, which outlast a read of global memory.
 constexpr int kRunSteps = 4;

@@ -28,7 +28,8 @@ MOE_INLINE void Consume(const G& gemm, uint32_t base, int warp) {
   PipelineState<G> state{base};
   const int partner = Uniform(ClusterRank() ^ 1);  // Or each step would read a special register.
   const auto release = [&](bool wanted, uint32_t empty) {
-    ArriveInBothIf(wanted && Lane() == 0, empty, partner);
+    ArriveIf(wanted && Lane() == 0, empty);
+    ArriveInBlockIf(wanted && Lane() == 0, empty, partner);
   };
 
   float sums[G::Drain::kTileN / 2] = {};

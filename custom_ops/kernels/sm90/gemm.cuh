@@ -88,14 +88,15 @@ struct Backend {
   static void VarlenK(const WeightGradient& task, const Epilogue& epilogue, const Gpu& gpu) {
     const Groups groups = task.groups;
     const Rows tokens = task.tokens, rows = task.rows;
-    using G = Gemm<T, VarlenKScheduler, RowGatherer<false>, GroupLoader, Epilogue, kTransposed>;
+    using Scheduler = VarlenKScheduler<kTileK, kOrderedGroups>;
+    using G = Gemm<T, Scheduler, RowGatherer<false>, GroupLoader, Epilogue, kTransposed>;
     const G gemm{{tokens, groups.max_rows},
                  {rows, groups.max_rows},
                  epilogue,
                  ProblemOf<G>(groups, tokens.width, rows.width),
                  Destination{rows.width, kTransposed ? rows.width : tokens.width},
                  task.row_sums};
-    LaunchGemm(gemm, int64_t{groups.count} * VarlenKScheduler::TilesPerGroup(gemm.problem), gpu);
+    LaunchGemm(gemm, int64_t{groups.count} * Scheduler::TilesPerGroup(gemm.problem), gpu);
   }
 };
 

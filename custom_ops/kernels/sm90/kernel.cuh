@@ -38,6 +38,7 @@ struct Gemm {
   using Scheduler = SchedulerType;
   using Drain = typename DrainFor<Epilogue, kTransposesOutput>::Type;
   static constexpr bool kGathers = Left::kGathers, kHasLowRank = false, kHasScales = false;
+  static constexpr int kReleasingLanes = 1;  // Of each consumer warp; one more of the partner's.
   static constexpr int kLoadingWarps = kGathers ? kProducerWarps : 1;
   static constexpr bool kLeftKMajor = Left::kKMajor, kRightKMajor = Right::kKMajor;
   static constexpr int kProducerRegisters =
@@ -97,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 1) GroupedGemm(const __grid_constant
     if constexpr (!G::kGathers) PrefetchTensorMap(gemm.left.map);
     for (PipelineState<G> state{SharedAddress(memory)}; state.phase == 0; state.Advance()) {
       InitBarrier(state.Full(), 1 + (kCopiesByThread<G> ? G::kLoadingWarps * kWarpSize : 0));
-      InitBarrier(state.Empty(), kConsumerWarps * kClusterSize);
+      InitBarrier(state.Empty(), kConsumerWarps * (G::kReleasingLanes + 1));
     }
     shared.mailbox.InitBarriers();
     FenceBarrierInit();

@@ -78,6 +78,10 @@ MOE_INLINE void ArriveAndExpect(uint32_t barrier, int bytes) {
                : "memory");
 }
 
+MOE_INLINE void Arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 MOE_INLINE void ArriveIf(bool wanted, uint32_t barrier) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
@@ -86,12 +90,11 @@ MOE_INLINE void ArriveIf(bool wanted, uint32_t barrier) {
       : "memory");
 }
 
-// On this block's barrier, and on the same one in the given block of the cluster.
-MOE_INLINE void ArriveInBothIf(bool wanted, uint32_t barrier, int other_rank) {
+// On the same barrier in the given block of the cluster.
+MOE_INLINE void ArriveInBlockIf(bool wanted, uint32_t barrier, int other_rank) {
   asm volatile(
       "{ .reg .pred p; .reg .b32 remote; setp.ne.b32 p, %2, 0;\n"
       "mapa.shared::cluster.u32 remote, %0, %1;\n"
-      "@p mbarrier.arrive.shared::cta.b64 _, [%0];\n"
       "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
       "r"(other_rank), "r"(int{wanted})
       : "memory");
@@ -243,6 +246,12 @@ MOE_INLINE uint32_t LoadSharedWord(uint32_t from) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
+}
+
+MOE_INLINE uint32_t LoadSharedByte(uint32_t from) {
+  uint32_t byte;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(from) : "memory");
+  return byte;
 }
 
 // Otherwise `word` stays as it is.

@@ -93,7 +93,8 @@ class VarlenMScheduler {
 };
 
 // Ragged reduction. A tile takes as long as its group is, so the longest groups go first, and
-// the blocks finish close together.
+// the blocks finish close together. Among more than `kMaxOrderedGroups`, that evens out by itself.
+template <int kStepRows, int kMaxOrderedGroups>
 class VarlenKScheduler {
  public:
   struct Table {
@@ -150,7 +151,7 @@ class VarlenKScheduler {
     const int down = local % row_tiles, row = down * kTileM;
     const int column = local / row_tiles * problem_.tile_columns;
     const int rows = column < problem_.columns ? min(kTileM, problem_.left_width - row) : 0;
-    const int steps = max(1, CeilDiv(length, kTileK));  // An empty group takes a step of zeros.
+    const int steps = max(1, CeilDiv(length, kStepRows));  // An empty group takes a step of zeros.
     Tile tile{group, row, rows, column, steps};
     tile.sums_columns = down == (place + local / row_tiles) % row_tiles;  // Blocks take turns.
     return {tile, begin, length, PartnerIsInColumn(down, row_tiles)};

@@ -35,8 +35,7 @@ __global__ void ExpandPacks(Fp8Matrix input, Matrix<Bfloat16> output, uint32_t p
   const int32_t column = ThreadIndex() % packs_per_row * kPackSize;
   if (row >= input.rows) return;
   const uint2 words = *reinterpret_cast<const uint2*>(input.values + row * input.pitch + column);
-  const float scale =
-      __uint_as_float(uint32_t{input.scales[row * input.scale_pitch + column / kFp8Block]} << 23);
+  const float scale = PowerOfTwo(input.scales[row * input.scale_pitch + column / kFp8Block]);
   const float4 low = WidenFp8(words.x), high = WidenFp8(words.y);
   Floats floats{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 #pragma unroll

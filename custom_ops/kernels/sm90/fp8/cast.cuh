@@ -18,11 +18,10 @@ MOE_INLINE __nv_bfloat162 LargestPair(const Pack<Bfloat16>& pack) {
                      __hmax2_nan(__habs2(pairs[2]), __habs2(pairs[3])));
 }
 
-// For two packs at once, over each run of `kLanes` lanes. The whole warp must call it.
+// For each half of a pair of magnitudes, over each run of `kLanes` lanes. The whole warp must call
+// it.
 template <int kLanes>
-MOE_INLINE uint2 ScalesFor(__nv_bfloat162 first, __nv_bfloat162 second) {
-  __nv_bfloat162 both =
-      __hmax2_nan(__lows2bfloat162(first, second), __highs2bfloat162(first, second));
+MOE_INLINE uint2 ScalesOfPair(__nv_bfloat162 both) {
 #pragma unroll
   for (int step = kLanes / 2; step > 0; step /= 2) {
     both = __hmax2_nan(both, __shfl_xor_sync(kAllLanes, both, step));
@@ -31,8 +30,19 @@ MOE_INLINE uint2 ScalesFor(__nv_bfloat162 first, __nv_bfloat162 second) {
   return {ScaleFor(bits << 16), ScaleFor(bits & 0xffff0000)};
 }
 
+// The same for two packs at once.
+template <int kLanes>
+MOE_INLINE uint2 ScalesFor(__nv_bfloat162 first, __nv_bfloat162 second) {
+  return ScalesOfPair<kLanes>(
+      __hmax2_nan(__lows2bfloat162(first, second), __highs2bfloat162(first, second)));
+}
+
+MOE_INLINE float PowerOfTwo(uint32_t exponent_field) {
+  return __uint_as_float(exponent_field << 23);
+}
+
 MOE_INLINE Floats Divide(const Pack<Bfloat16>& pack, uint32_t scale) {
-  const float inverse = __uint_as_float(InverseOf(scale) << 23);
+  const float inverse = PowerOfTwo(InverseOf(scale));
   Floats floats = Widen(pack);
 #pragma unroll
   for (float& value : floats.at) value *= inverse;

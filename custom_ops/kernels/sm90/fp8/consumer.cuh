@@ -3,12 +3,15 @@
 #pragma once
 
 #include "kernels/sm90/fp8/cast.cuh"
-#include "kernels/sm90/fp8/scales.cuh"
-#include "kernels/sm90/tma_store_drain.cuh"
+#include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace paddle_moe::sm90 {
 
+constexpr int kStripes = kWideTileN / kStripeColumns;
 constexpr int kStripeSums = kStripeColumns / 2;
+static_assert(kStripeColumns == kFp8Block && kBoxRowBytes == kFp8Block,
+              "one step of one stripe is one block");
 
 template <typename G>
 MOE_INLINE void StartFp8Wgmmas(float (&partial)[kStripeSums], const PipelineState<G>& state,
@@ -24,21 +27,21 @@ MOE_INLINE void StartFp8Wgmmas(float (&partial)[kStripeSums], const PipelineStat
   WgmmaCommit();
 }
 
-template <bool kAdds>
-MOE_INLINE void Promote(float (&partial)[kStripeSums], float2 scales, float* sums) {
+template <bool kAdds, typename Scales>
+MOE_INLINE void Promote(float (&partial)[kStripeSums], const Scales& scales, float* sums) {
   FenceAccumulators(partial);
 #pragma unroll
   for (int i = 0; i < kStripeSums; ++i) {
-    const float scale = i % 4 < 2 ? scales.x : scales.y;
-    sums[i] = kAdds ? fmaf(partial[i], scale, sums[i]) : partial[i] * scale;
+    const float term = scales.ByColumn(partial[i], i), scale = scales.rows[i / 2 % 2];
+    sums[i] = kAdds ? fmaf(term, scale, sums[i]) : term * scale;
     asm volatile("" : "+f"(sums[i]));  // Before the next products overwrite `partial`.
   }
 }
 
-// Of the drains, only TMA's outlasts `Accept`. It holds a stripe for half a step, in the registers
+// Of the drains, only TMA's outlast `Accept`. They hold a stripe for half a step, in the registers
 // that the next tile's second stripe does not need yet.
 template <typename Drain>
-constexpr bool kHoldsStripe = std::is_same_v<Drain, TmaStoreDrain<TmaRowOutput<Bfloat16>, false>>;
+constexpr bool kHoldsStripe = Drain::kRounds > 0;
 
 template <typename Drain>
 MOE_INLINE void SendHeldStripe(Drain& drain) {
@@ -59,8 +62,8 @@ MOE_INLINE void ConsumeFp8(const G& gemm, uint32_t base, int warp) {
   // different registers, and spill.
   const bool never = gemm.problem.columns == 0;
   const auto release = [&] {
-    __syncwarp();  // Every lane has read the stage's scales.
-    ArriveInBothIf(Lane() == 0, state.Empty(), partner);
+    Arrive(state.Empty());
+    ArriveInBlockIf(Lane() == 0, state.Empty(), partner);
     state.Advance();
   };
 
@@ -74,21 +77,22 @@ MOE_INLINE void ConsumeFp8(const G& gemm, uint32_t base, int warp) {
       continue;
     }
 
+    drain.Expect(tile);
     float sums[kStripes * kStripeSums] = {}, partial[kStripeSums];
 #pragma unroll
     for (int i = 0; i < kStripeSums; ++i)
       asm volatile("" : "=f"(partial[i]));  // Any value will do.
-    StepScales scales;
+    typename G::Scales::Reader scales;
     const auto multiply = [&](int step, auto adding) {
       constexpr bool kAdds = decltype(adding)::value;
       StartFp8Wgmmas(partial, state, consumer, 0, never);
-      scales.Advance(step, warp, state);
-      const float2 first = scales.Of(0);
+      scales.Advance(step, warp, G::ScalesOf(state));
+      const auto first = scales.Of(0, G::ScalesOf(state));
       WgmmaWait<0>();
       Promote<kAdds>(partial, first, sums);
       StartFp8Wgmmas(partial, state, consumer, 1, never);
       if (!kAdds) SendHeldStripe(drain);
-      const float2 second = scales.Of(1);
+      const auto second = scales.Of(1, G::ScalesOf(state));
       WgmmaWait<0>();
       release();
       Promote<kAdds>(partial, second, sums + kStripeSums);

@@ -23,6 +23,7 @@ class ImmediateDrain {
 
  public:
   static constexpr int kTileN = kWideTileN;
+  static constexpr int kRounds = 0;
 
   MOE_INLINE ImmediateDrain(const Epilogue& epilogue, const Destination& destination,
                             uint32_t staging, int warp)
@@ -30,6 +31,8 @@ class ImmediateDrain {
         destination_(destination),
         staging_(staging + warp * kWarpStagingBytes),
         warp_(warp) {}
+
+  MOE_INLINE void Expect(const Tile&) const {}
 
   MOE_INLINE void Accept(const float (&sums)[kTileN / 2], const Tile& tile) const {
     uint32_t upper[kStagedPairs], lower[kStagedPairs];

@@ -1,8 +1,7 @@
-// Puts the Hopper kernel together for FP8. Its loaders see two values as one 16-bit element, so a
-// step is 128 deep, and the scheduler, the ring and the producer are the 16-bit kernel's.
-#include "kernels/sm90/fp8/consumer.cuh"
+// Puts the FP8 kernel together for the products of rows and weights.
 #include "kernels/sm90/fp8/drain.cuh"
-#include "kernels/sm90/gemm.cuh"
+#include "kernels/sm90/fp8/kernel.cuh"
+#include "kernels/sm90/fp8/row_scales.cuh"
 
 namespace paddle_moe {
 namespace sm90 {
@@ -31,37 +30,6 @@ struct StripeLoader : WeightLoader<true, kParts> {
   }
 };
 
-// What an epilogue reads is brought into L2 this many steps before the end of its tile's loads.
-constexpr int kPrefetchSteps = 4;
-
-template <typename G>
-struct WithScales : G {
-  static constexpr bool kHasScales = true;
-  static constexpr int kProducerRegisters = kFp8ProducerRegisters;
-  static constexpr int kConsumerRegisters = ConsumerRegisters(kProducerRegisters);
-  static constexpr int kSharedBytes = G::kSharedBytes + G::kStages * kStageScaleBytes;
-  static_assert(kSharedBytes <= kMaxSharedBytes);
-
-  ScaleLoader scales;
-
-  // What the producer does beside loading a step's operands.
-  MOE_INLINE void LoadBeside(const Work& work, int step, int warp, int32_t source,
-                             const PipelineState<WithScales>& state) const {
-    scales.Copy(work, step, warp, source, state);
-    if constexpr (G::kGathers) {
-      if constexpr (decltype(G::epilogue)::kReadsByRow) {
-        const bool is_due = step == max(0, work.tile.steps - kPrefetchSteps);
-        if (is_due && ElectOneLane()) this->epilogue.Prefetch(work.tile, warp);
-      }
-    }
-  }
-};
-
-template <typename G>
-MOE_INLINE void Consume(const WithScales<G>& gemm, uint32_t base, int warp) {
-  ConsumeFp8(gemm, base, warp);
-}
-
 template <typename Left, typename Task, typename Epilogue>
 void LaunchFp8(const InFp8<Task>& fp8, const int32_t* index, const Epilogue& epilogue,
                const Gpu& gpu) {
@@ -70,7 +38,7 @@ void LaunchFp8(const InFp8<Task>& fp8, const int32_t* index, const Epilogue& epi
   const Groups groups = fp8.task.groups;
   const int32_t depth = fp8.input.width / kElementBytes, width = fp8.task.weights.width;
   const Problem problem = ProblemOf<G>(groups, depth, width);
-  const WithScales<G> gemm{
+  const WithScales<G, RowScales> gemm{
       {Left({fp8.input.values, fp8.input.pitch / kElementBytes, index}, groups.max_rows),
        Right({fp8.weights.values, width}, groups.count, depth), epilogue, problem,
        Destination{problem.columns, 0}},

@@ -23,7 +23,7 @@ MOE_INLINE void Consume(const SwappedProduct<T>& product, Stage<kFormat> stage, 
   Sums sums = {};
   while (true) {
     WaitBarrier(stage.Full(), stage.phase);
-    const uint4 posted = LoadSharedIf(Lane() == 0, stage.Tile());  // The lane that hands it back.
+    const uint4 posted = LoadSharedIf(Lane() == 0, stage.Tile());
     const RowTile tile{Uniform(posted.x), Uniform(posted.y), Uniform(posted.z), Uniform(posted.w)};
     if (tile.rows == 0) break;
     WithRightRows(tile.rows, [&](auto covered) {
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     for (Stage<kFormat> stage = first; stage.phase == 0; stage.Advance()) {
       InitBarrier(stage.Full(), kProducerWarps * (1 + kWarpSize));
-      InitBarrier(stage.Empty(), kConsumerWarps);
+      InitBarrier(stage.Empty(), kConsumerWarps * kWarpSize);  // Every lane reads codes.
     }
     FenceBarrierInit();
   }

@@ -59,12 +59,6 @@ class WarpCodes {
   Strip strips_[kStrips];
 };
 
-// Every lane has read from the stage, but one arrives for the warp.
-MOE_INLINE void ReleaseStage(uint32_t empty) {
-  __syncwarp();
-  ArriveIf(Lane() == 0, empty);
-}
-
 template <typename T, bool kTransposed, int kRows, WeightFormat kFormat>
 MOE_INLINE void Multiply(Sums& sums, Stage<kFormat>& stage, int steps, int warp, bool gated) {
   WarpCodes<T, kFormat, kTransposed> codes;
@@ -93,7 +87,7 @@ MOE_INLINE void Multiply(Sums& sums, Stage<kFormat>& stage, int steps, int warp,
     stage.Advance();
     if (step + 1 < steps) read_codes();
     WgmmaWait<0>();
-    ReleaseStage(in_use);
+    Arrive(in_use);
   }
   FenceAccumulators(sums[0]);
   FenceAccumulators(sums[1]);
@@ -124,7 +118,7 @@ MOE_INLINE void AddLowRank(Sums& sums, Stage<kFormat>& stage, int rank, int warp
     WgmmaWait<0>();
     FenceAccumulators(sums[0]);
     FenceAccumulators(sums[1]);
-    ReleaseStage(stage.Empty());
+    Arrive(stage.Empty());
   }
 }
 
