@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 
 from .._paddle.fleet import Group
 from ..checks import require_layer
-from ..ops.ranks import ALONE, Ranks, ranks_of, world_ranks
+from ..ops.ranks import ALONE, Ranks, ranks_of, within_reach, world_ranks
 from ..parallel.gradients import gradient_of
 from .layers import FMoE
 
@@ -53,7 +53,8 @@ class DistributedGroupedDataParallel(nn.Layer):
             with paddle.no_grad():
                 for parameter, copies, _ in self._parameters_and_groups():
                     if copies.size > 1:
-                        dist.broadcast(parameter, copies.members[0], copies.group)
+                        with within_reach(copies, parameter) as (reached,):
+                            dist.broadcast(reached, copies.members[0], copies.group)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model."""
@@ -79,7 +80,8 @@ class DistributedGroupedDataParallel(nn.Layer):
             if not no_scale and not reduce_after:
                 total.scale_(1 / batches)
             if copies.size > 1:
-                dist.all_reduce(total, group=copies.group)
+                with within_reach(copies, total) as (reached,):
+                    dist.all_reduce(reached, group=copies.group)
             if not no_scale and reduce_after:
                 total.scale_(1 / batches)
             if widens:

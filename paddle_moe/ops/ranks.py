@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import paddle
@@ -80,6 +82,16 @@ def world_ranks() -> Ranks:
     return ranks_of("the world", world_group())
 
 
+@contextlib.contextmanager
+def within_reach(ranks: Ranks, *tensors: Tensor) -> Iterator[list[Tensor]]:
+    """Give these to a collective to write to. NCCL cannot reach host memory, so it gets copies."""
+    given = [t.cuda() if t.place.is_cpu_place() and _is_nccl(ranks.id) else t for t in tensors]
+    yield given
+    for tensor, result in zip(tensors, given, strict=True):
+        if result is not tensor:
+            paddle.assign(result.cpu(), tensor)
+
+
 class GroupOperator:
     """An operator that communicates within a group."""
 
@@ -96,6 +108,10 @@ class GroupOperator:
 @functools.cache
 def connect(group_id: int) -> None:
     """Give a group its NCCL communicator, which comes with its first collective."""
-    if group_id != _NO_GROUP and dist.get_group(group_id).backend.upper() == "NCCL":
+    if _is_nccl(group_id):
         with eagerly():
             dist.all_reduce(paddle.to_tensor([0]), group=dist.get_group(group_id))
+
+
+def _is_nccl(group_id: int) -> bool:
+    return group_id != _NO_GROUP and dist.get_group(group_id).backend.upper() == "NCCL"

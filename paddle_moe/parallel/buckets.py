@@ -11,7 +11,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from .._paddle.tensors import dtype_name
-from ..ops.ranks import Ranks
+from ..ops.ranks import Ranks, within_reach
 
 BUCKET_BYTES = 32 * 2**20
 
@@ -50,15 +50,16 @@ def broadcast_in_buckets(tensors: Routed) -> None:
 
 @paddle.no_grad()
 def _in_buckets(collective: Callable[[Tensor, Route], None], tensors: Routed) -> None:
-    for route, members in _fill(tensors):
-        if len(members) == 1:
-            collective(members[0], route)
-            continue
-        bucket = paddle.concat([member.reshape([-1]) for member in members])
-        collective(bucket, route)
-        parts = bucket.split([math.prod(member.shape) for member in members])
-        for member, part in zip(members, parts, strict=True):
-            paddle.assign(part.reshape(member.shape), member)
+    for route, listed in _fill(tensors):
+        with within_reach(route.ranks, *listed) as members:
+            if len(members) == 1:
+                collective(members[0], route)
+                continue
+            bucket = paddle.concat([member.reshape([-1]) for member in members])
+            collective(bucket, route)
+            parts = bucket.split([math.prod(member.shape) for member in members])
+            for member, part in zip(members, parts, strict=True):
+                paddle.assign(part.reshape(member.shape), member)
 
 
 def _fill(tensors: Routed) -> list[tuple[Route, list[Tensor]]]:

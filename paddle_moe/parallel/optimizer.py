@@ -20,6 +20,7 @@ from .._paddle.fused_buffers import (
 from .._paddle.optimizers import Gradients, parameters_of, unwrapped
 from .._paddle.tensors import after_each_gradient
 from ..experts.sharded_state import derived_state
+from ..ops.ranks import within_reach
 from ..routing.router import Router, update_selection_bias
 from .buckets import Route, sum_in_buckets
 from .fleet.sharding import ShardedGradients, Shards
@@ -138,7 +139,8 @@ class ExpertOptimizer(fleet.OptimizerWrapper):
                 .astype("int32")
                 .reshape([1])
             )
-            dist.all_reduce(found, dist.ReduceOp.MAX, world.group)
+            with within_reach(world, found) as (reached,):
+                dist.all_reduce(reached, dist.ReduceOp.MAX, world.group)
             found = found.astype("bool")
         if self._is_reduced and found:  # No step will follow.
             self._is_reduced = False

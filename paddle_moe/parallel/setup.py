@@ -22,6 +22,7 @@ from .._paddle.optimizers import (
 from .._paddle.tensors import has_values
 from ..checks import require_count, require_flag, require_layer
 from ..dispatch.layer_plan import PlannedLayer
+from ..ops.ranks import within_reach
 from ..routing.aux_loss import set_aux_loss_scale
 from .clip import GlobalNormClip
 from .fleet.refusals import require_elementwise, require_supported, splits_parameters
@@ -153,4 +154,5 @@ def _start_alike(tensors: list[paddle.Tensor], plan: Plan) -> None:
     for tensor in tensors:
         for ranks in plan[tensor].copies:
             if ranks.size > 1:
-                dist.broadcast(tensor, ranks.members[0], ranks.group)
+                with within_reach(ranks, tensor) as (reached,):
+                    dist.broadcast(reached, ranks.members[0], ranks.group)

@@ -15,7 +15,7 @@ from ..._paddle.group_sharded import slice_of
 from ..._paddle.modes import eagerly
 from ..._paddle.tensors import dtype_name
 from ...ops.collectives import gather_objects
-from ...ops.ranks import Ranks
+from ...ops.ranks import Ranks, within_reach
 from .errors import CheckpointError
 from .state import Held
 
@@ -84,5 +84,6 @@ def _flat_size(held: Held) -> int:
 
 def _fetch(run: _Run, holder: int, own: Held | None, ranks: Ranks) -> Tensor:
     padded = own.tensor if own and holder == dist.get_rank() else paddle.empty(run.shape, run.dtype)
-    dist.broadcast(padded, holder, ranks.group)
+    with within_reach(ranks, padded) as (reached,):
+        dist.broadcast(reached, holder, ranks.group)
     return padded[..., : len(run.elements)]
