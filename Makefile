@@ -9,7 +9,7 @@ demo: setup
 	$(BIN)/python -m paddle_moe demo $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
