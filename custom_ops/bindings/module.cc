@@ -9,10 +9,13 @@
 #include "bindings/gradients.h"
 #include "bindings/main_grad.h"
 #include "bindings/router_settings.h"
+#include "bindings/second_derivatives.h"
 #include "bindings/started_pipeline.h"
 #include "bindings/symbolic_shapes.h"
+#include "bindings/weights.h"
 #include "comm/handshake.h"
 #include "kernels/cpu/blas.h"
+#include "kernels/fp8.h"
 #include "kernels/gemm.h"
 
 namespace paddle_moe {
@@ -29,6 +32,15 @@ py::dict DescribeOperators() {
         py::dict("inputs"_a = op.inputs, "attributes"_a = op.attributes, "outputs"_a = op.outputs,
                  "differentiated"_a = gradient ? gradient->differentiated : Names{},
                  "call_directly"_a = op.infer_shapes ? py::none() : DirectCall(registration));
+  }
+  return all;
+}
+
+py::dict DescribeFormats() {
+  py::dict all;
+  for (const auto& [name, format, dtype] : kStoredFormats) {
+    all[name] = py::dict("dtype"_a = phi::DataTypeToString(dtype), "bits"_a = CodeBits(format),
+                         "tile_bytes"_a = TileBytes(format));
   }
   return all;
 }
@@ -80,6 +92,9 @@ PYBIND11_MODULE(_native, module) {
   module.attr("max_experts") = kMaxExperts;
   module.attr("max_width") = kMaxWidth;
   module.attr("max_expert_groups") = kMaxExpertGroups;
+  module.attr("fp8_block") = kFp8Block;
+  module.attr("code_tile") = kCodeTile;
+  module.attr("strip_outputs") = kStripOutputs;
   py::enum_<Scoring>(module, "Scoring", py::module_local())
       .value("softmax", Scoring::kSoftmax)
       .value("sigmoid", Scoring::kSigmoid)
@@ -89,11 +104,13 @@ PYBIND11_MODULE(_native, module) {
       .value("portable", GemmBackend::kPortable);
 
   module.def("describe_operators", DescribeOperators);
+  module.def("describe_formats", DescribeFormats);
   module.def("encode_router_settings", EncodeRouterSettings);
   module.def("store_attributes", StoreAttributes);
   module.def("encode_wanted", EncodeWanted);
   module.def("take_inference_error", TakeInferenceError);
   module.def("declare_symbolic_shapes", DeclareSymbolicShapes);
+  module.def("guard_static_second_derivatives", GuardStaticSecondDerivatives);
   module.def("set_main_grads", SetMainGrads);
   module.def("bytes_sent", [] { return Transport::bytes_sent.load(); });
   module.def("abandon_pipeline", [](int64_t key) { TakeStartedPipeline(key); });

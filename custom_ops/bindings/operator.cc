@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "bindings/checks.h"
+#include "bindings/second_derivatives.h"
 
 namespace paddle_moe {
 namespace {
@@ -27,9 +28,17 @@ Names GradientsOf(const Names& names) {
   return gradients;
 }
 
-// Without this, dygraph would take every second derivative for zero.
-void RefuseSecondDerivative(paddle::CustomOpKernelContext*) {
-  PADDLE_THROW(phi::errors::Unimplemented("paddle_moe has no second derivatives"));
+// A static program differentiates a gradient operator only if one of these is not a constant.
+Names VaryingInputs(const GradientOperator& gradient) {
+  Names varying;
+  for (const std::string& name : gradient.inputs) {
+    const bool is_gradient = name.find("@GRAD") != name.npos;
+    const Names& differentiated = gradient.differentiated;
+    if (is_gradient || std::count(differentiated.begin(), differentiated.end(), name)) {
+      varying.push_back(name);
+    }
+  }
+  return varying;
 }
 
 // The kernels throw the standard library's exceptions, on which Paddle aborts the process.
@@ -188,9 +197,10 @@ bool Registration::Submit(EntryPoints of_forward, EntryPoints of_backward) const
   const Names results = GradientsOf(gradient->differentiated);
   submit(1, *gradient, results, of_backward);
   paddle::OpMetaInfoBuilder(FullName(), 2)
-      .Inputs({paddle::Grad(results.front())})
-      .Outputs({paddle::Grad(gradient->inputs.back())})
-      .SetKernelFn(RefuseSecondDerivative);
+      .Inputs(GradientsOf(results))
+      .Outputs(GradientsOf(VaryingInputs(*gradient)))
+      .SetKernelFn([](auto...) { RefuseSecondDerivative(); })
+      .SetInferShapeFn([](const auto&...) -> Shapes { RefuseSecondDerivative(); });
   return true;
 }
 

@@ -19,8 +19,8 @@ class Dispatch {
  public:
   explicit Dispatch(const Call& call)
       : call_(call),
-        device_("up_weight", call.tensor("Table")),
-        stream_(device_, call.tensor("Table"), call.attribute<int>("group_id")),
+        device_("up_weight", call.tensor("ExpertRanks")),
+        stream_(device_, call.tensor("ExpertRanks"), call.attribute<int>("group_id")),
         x_(device_.Input("x", call.tensor("X"))),
         scores_(device_.Input("scores", call.tensor("Scores"))),
         ids_(device_.Input("ids", call.tensor("Ids"))),
@@ -30,14 +30,14 @@ class Dispatch {
                                  x_.shape().back())
                     : x_),
         num_ranks_(stream_.transport().size()),
-        num_experts_(call.shape("Table").back()),
+        num_experts_(call.tensor("ExpertRanks").numel()),
         num_slots_(ids_.numel()),
         top_k_(ids_.shape().back()),
         layout_{device_.Empty(OutwardLayout::ShapeFor(num_slots_), DataType::INT32)},
         by_slot_(device_.Empty({3, num_slots_}, DataType::INT32)) {
     device_.Launch(LookUpDestinations{.slots = AsSlots(ids_, num_experts_),
                                       .top_k = top_k_,
-                                      .placement = {Table(kRanks), Table(kLocalIds)},
+                                      .placement = {Table("ExpertRanks"), Table("LocalIds")},
                                       .destinations = destinations(),
                                       .send_ranks = send_ranks(),
                                       .size = num_slots_});
@@ -87,11 +87,7 @@ class Dispatch {
   }
 
  private:
-  enum TableRow { kRanks, kLocalIds, kPhases };
-
-  const int32_t* Table(TableRow row) const {
-    return Data<int32_t>(call_.tensor("Table")) + row * num_experts_;
-  }
+  const int32_t* Table(const char* name) const { return Data<int32_t>(call_.tensor(name)); }
   int32_t* send_ranks() const { return Data<int32_t>(by_slot_); }
   Destinations destinations() const {
     return {send_ranks() + num_slots_, send_ranks() + 2 * int64_t{num_slots_}};
@@ -126,7 +122,7 @@ class Dispatch {
     int32_t *offsets = Data<int32_t>(room), *slot_counts = offsets + num_cells + 1;
     device_.Launch(AssignCells{.slots = AsSlots(ids_, num_experts_),
                                .top_k = top_k_,
-                               .expert_phases = header.is_phased ? Table(kPhases) : nullptr,
+                               .expert_phases = header.is_phased ? Table("Phases") : nullptr,
                                .ranks = destinations().ranks,
                                .cells = send_ranks(),
                                .size = num_slots_});
@@ -217,16 +213,18 @@ Tensors Start(const Call& call) {
   Require(!call.shape("X").empty(), "x must have shape [..., d_model], got a scalar");
   RequireChoices(call.shape("X"), call.shape("Ids"), call.shape("Scores"));
   RequireChoices(call.dtype("X"), call.dtype("Ids"), call.dtype("Scores"));
+  RequireSize("the number of phases", call.attribute<std::vector<int>>("first_experts").size() - 1,
+              kMaxPhases);
   const int max_tokens = call.attribute<int>("max_tokens");
   return max_tokens > 0 ? Dispatch(call).WithFixedSizes(max_tokens) : Dispatch(call).WithCounts();
 }
 
-// "Table" holds each expert's rank, local id and phase. "first_experts" holds this rank's first in
+// The last three inputs have an entry for each expert. "first_experts" holds this rank's first in
 // each phase, and then their number. The last three outputs are on the host. All are empty if a
 // peer's dispatch is not pipelined.
 const Operator kStart{
     "start_pipeline",
-    {"X", "Scores", "Ids", "Table"},
+    {"X", "Scores", "Ids", "ExpertRanks", "LocalIds", "Phases"},
     Joined({"layer: int", "call: int", "digest: int64_t", "d_hidden: int", "max_tokens: int",
             "is_phased: bool", "first_experts: std::vector<int>", "wants_gradient: bool",
             "wants_x_gradient: bool", "in_fp8: bool"},

@@ -24,20 +24,31 @@ Activation ActivationOf(const Call& call) {
   return found->second;
 }
 
-// Quantised weights say what they are: tiles of integers are int8, and tiles of floats uint8.
 bool IsTiles(DataType dtype) { return dtype == DataType::INT8 || dtype == DataType::UINT8; }
 bool IsTiles(const Shape& shape) { return shape.size() == 4; }
+
+// kPlain if no format has such tiles.
+constexpr WeightFormat FormatOfTiles(DataType dtype, int64_t tile_bytes) {
+  for (const StoredFormat& stored : kStoredFormats) {
+    if (stored.dtype == dtype && TileBytes(stored.format) == tile_bytes) return stored.format;
+  }
+  return WeightFormat::kPlain;
+}
+
+constexpr bool AreFormatsDistinct() {
+  for (const StoredFormat& stored : kStoredFormats) {
+    if (FormatOfTiles(stored.dtype, TileBytes(stored.format)) != stored.format) return false;
+  }
+  return true;
+}
+static_assert(AreFormatsDistinct(), "one format's tiles would be read as another's");
 
 WeightFormat FormatOf(const Call& call, const ProductNames& names) {
   const Tensor& weight = call.tensor(names.weight);
   const phi::DDim& sizes = weight.dims();
   if (!IsTiles(weight.dtype()) && sizes.size() != 4) return WeightFormat::kPlain;
-  const bool has_integers = weight.dtype() == DataType::INT8;
-  for (const WeightFormat format : {has_integers ? WeightFormat::kInt8 : WeightFormat::kFp8,
-                                    has_integers ? WeightFormat::kInt4 : WeightFormat::kMxfp4}) {
-    if (IsTiles(weight.dtype()) && sizes.size() == 4 && sizes[3] == TileBytes(format))
-      return format;
-  }
+  const WeightFormat format = FormatOfTiles(weight.dtype(), sizes.size() == 4 ? sizes[3] : 0);
+  if (format != WeightFormat::kPlain) return format;
   Require(false, names.weight_label,
           " must be floats in 3 dimensions, or what quantize makes; got ", weight.dtype(),
           " of shape ", weight.shape());

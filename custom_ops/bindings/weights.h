@@ -17,6 +17,18 @@ constexpr ProductNames kDown{"Down",      "DownBias",  "down_weight",
                              "down_bias", "DownLoraA", "DownLoraB"};
 constexpr ProductNames kRouter{"Weight", "Bias", "the router's weight", "the router's bias"};
 
+// Quantised weights are told apart by their type and the size of a tile, since exported models have
+// no attribute for the format.
+struct StoredFormat {
+  const char* name;
+  WeightFormat format;
+  DataType dtype;
+};
+constexpr StoredFormat kStoredFormats[]{{"fp8", WeightFormat::kFp8, DataType::UINT8},
+                                        {"int8", WeightFormat::kInt8, DataType::INT8},
+                                        {"int4", WeightFormat::kInt4, DataType::INT8},
+                                        {"mxfp4", WeightFormat::kMxfp4, DataType::UINT8}};
+
 // output = input @ (weight + lora_a @ lora_b) + bias
 struct ProductOperands {
   const void* weight;            // [E, in, out]; the router's is [in, out].

@@ -51,7 +51,7 @@ class PipelinedDispatcher(Dispatcher):
         self._first_experts = [*starts[placement.ranks.rank], counts[placement.ranks.rank]]
         homes = zip(placement.expert_ranks, placement.local_ids, strict=True)
         self._phases = [bisect.bisect(starts[rank], local_id) - 1 for rank, local_id in homes]
-        self._tables: dict[str, Tensor] = {}
+        self._tables: dict[str, dict[str, Tensor]] = {}
 
     @property
     def max_tokens(self) -> int | None:
@@ -80,7 +80,7 @@ class PipelinedDispatcher(Dispatcher):
     def limit_tokens(self, max_tokens: int | None, place: Any) -> None:
         """Set `max_tokens`, for experts that are on `place`."""
         self._fixed = FixedSize(max_tokens, self.placement.ranks) if max_tokens else None
-        self._table_on(place)  # A CUDA graph could not capture its upload.
+        self._tables_on(place)  # A CUDA graph could not capture their upload.
 
     def _start_pipeline(self, batch: Batch, weights: tuple[Tensor | None, ...]) -> Batch | None:
         """Return None if a peer's call is traced."""
@@ -94,7 +94,7 @@ class PipelinedDispatcher(Dispatcher):
             X=x,
             Scores=scores,
             Ids=ids,
-            Table=self._table_on(given[0].place),
+            **self._tables_on(given[0].place),
             layer=self._in_series.layer,
             call=self._fixed.admit(x, ids, batch.in_fp8) if self._fixed else 0,
             digest=self._digest,
@@ -116,8 +116,15 @@ class PipelinedDispatcher(Dispatcher):
         copies = min(self.placement.ranks.size, *ids.shape[-1:], self.placement.num_experts)
         return int(x.size) * x.element_size() * copies
 
-    def _table_on(self, place: Any) -> Tensor:
+    def _tables_on(self, place: Any) -> dict[str, Tensor]:
         if str(place) not in self._tables:
-            rows = [self.placement.expert_ranks, self.placement.local_ids, self._phases]
-            self._tables[str(place)] = paddle.to_tensor(np.array(rows, "int32"), place=place)
+            tables = {
+                "ExpertRanks": self.placement.expert_ranks,
+                "LocalIds": self.placement.local_ids,
+                "Phases": self._phases,
+            }
+            self._tables[str(place)] = {
+                name: paddle.to_tensor(np.array(table, "int32"), place=place)
+                for name, table in tables.items()
+            }
         return self._tables[str(place)]

@@ -13,8 +13,9 @@ import ml_dtypes
 import numpy as np
 
 from .._paddle.arrays import Array
+from ..ops.library import native
 
-TILE, STRIP = 64, 16
+TILE, STRIP = native.code_tile, native.strip_outputs
 FP8_BLOCK, MXFP4_GROUP, MXFP4_BIAS = 128, 32, 127
 _LARGEST_FP8, _LARGEST_FP4 = 448, 6
 # The kernels fold a power of two into these formats' scales, which overflows beyond this.
@@ -40,13 +41,12 @@ class Format(NamedTuple):
 
     dtype: str
     bits: int
-    scale_bytes: int
+    tile_bytes: int
     rounded: Callable[[Array], Coded]  # From float32 `[out, in]`.
 
     def shape(self, count: int, fan_in: int, fan_out: int) -> list[int]:
         """Return that of the tiles of `count` matrices."""
-        tile_bytes = TILE * TILE * self.bits // 8 + self.scale_bytes
-        return [count, fan_out // TILE, fan_in // TILE, tile_bytes]
+        return [count, fan_out // TILE, fan_in // TILE, self.tile_bytes]
 
     def tiles(self, matrix: Coded) -> Array:
         """Return `[out / 64, in / 64, bytes of a tile]`."""
@@ -133,9 +133,13 @@ def _over(values: Array, scales: Array) -> Array:
     return values / np.where(scales == 0, np.float32(1), scales)
 
 
+_ROUNDINGS: dict[str, Callable[[Array], Coded]] = {
+    "fp8": _to_fp8,
+    "int8": partial(_to_integers, 8, (127.0,)),
+    "int4": partial(_to_integers, 4, (8.0, 7.0, 7.5, 8.5, 9.0)),
+    "mxfp4": _to_mxfp4,
+}
 FORMATS = {
-    "fp8": Format("uint8", 8, 16, _to_fp8),
-    "int8": Format("int8", 8, 128, partial(_to_integers, 8, (127.0,))),
-    "int4": Format("int8", 4, 128, partial(_to_integers, 4, (8.0, 7.0, 7.5, 8.5, 9.0))),
-    "mxfp4": Format("uint8", 4, 128, _to_mxfp4),
+    name: Format(**stored, rounded=_ROUNDINGS[name])
+    for name, stored in native.describe_formats().items()
 }

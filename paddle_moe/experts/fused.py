@@ -20,12 +20,13 @@ from ..ops.library import GEMM_CHOICES, native
 from ..ops.weights import Weights
 from .adapter import LoraAdapter
 from .bank import place_experts
+from .codes import FORMATS
 from .initializer import ExpertUniform
 from .stacked import StackedExperts
 
 _GATED = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
 _PLAIN = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
-_MATRIX_KEY = re.compile(r"(up|down)_weight(_(fp8|int8|int4|mxfp4))?")
+_MATRIX_KEY = re.compile(f"(up|down)_weight(_({'|'.join(FORMATS)}))?")
 
 
 class Experts(StackedExperts):

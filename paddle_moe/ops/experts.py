@@ -121,9 +121,9 @@ def gemm_path(x: Tensor, d_hidden: int, lora_rank: int, gemm: str) -> str:
 def _typed(operands: dict[str, Tensor]) -> dict[str, Tensor]:
     """Quantised weights compute in x's type, which their adapters could not know."""
     operands = autocast(operands)
-    if UP[2] in operands and is_quantized(operands[UP[0]]):
-        dtype = operands["X"].dtype
-        operands |= {name: operands[name].astype(dtype) for name in (*UP[2:4], *DOWN[2:4])}
+    if UP.lora_a in operands and is_quantized(operands[UP.data]):
+        adapters = UP.lora_a, UP.lora_b, DOWN.lora_a, DOWN.lora_b
+        operands |= {name: operands[name].astype(operands["X"].dtype) for name in adapters}
     return operands
 
 
@@ -131,7 +131,7 @@ def _zero_biases(operands: dict[str, Tensor]) -> dict[str, Tensor]:
     """LoRA's operator always takes biases, since each further operator slows every call."""
     return {
         bias: paddle.zeros(sizes_of(operands[lora_b], (0, 2)), operands[lora_b].dtype)
-        for _, bias, _, lora_b in (UP, DOWN)
+        for bias, lora_b in ((UP.bias, UP.lora_b), (DOWN.bias, DOWN.lora_b))
         if bias not in operands
     }
 

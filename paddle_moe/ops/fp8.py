@@ -11,11 +11,12 @@ from paddle import Tensor
 from .._paddle.modes import is_captured
 from .._paddle.tensors import is_sliced, stream_for
 from ..checks import require_choice
+from .library import native
 from .operator import Operator
 
 _CAST = Operator("cast_weights")
 _LASTING = ("Fp8Weights", "Fp8Now")
-_BLOCK = 128  # Values with one scale, along each axis.
+_BLOCK = native.fp8_block  # Values with one scale, along each axis.
 # With a width below this, casting a weight gradient's operands costs about what FP8 saves.
 GRADIENT_WIDTH = 2048
 

@@ -26,6 +26,7 @@ def _load() -> ModuleType:
     module.load_blas(str(installed.root / "libs"))
     register_operators(library)
     module.declare_symbolic_shapes()
+    module.guard_static_second_derivatives()
     return module
 
 

@@ -15,7 +15,7 @@ from .._paddle.tensors import count_gradient_hooks, dtype_name
 from .library import native
 from .weights import DOWN, UP
 
-_MAY_ADD = (UP[0], DOWN[0])
+_MAY_ADD = (UP.data, DOWN.data)
 _ALIGNMENT = 16
 
 _weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

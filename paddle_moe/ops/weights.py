@@ -6,10 +6,19 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-# The names of each product's `Weights`, as in custom_ops/bindings/weights.h.
-ROUTER = ("Weight", "Bias")
-UP = ("Up", "UpBias", "UpLoraA", "UpLoraB")
-DOWN = ("Down", "DownBias", "DownLoraA", "DownLoraB")
+
+class ProductNames(NamedTuple):
+    """The names of one product's `Weights`, as in custom_ops/bindings/weights.h."""
+
+    data: str
+    bias: str
+    lora_a: str = ""
+    lora_b: str = ""
+
+
+ROUTER = ProductNames("Weight", "Bias")
+UP = ProductNames("Up", "UpBias", "UpLoraA", "UpLoraB")
+DOWN = ProductNames("Down", "DownBias", "DownLoraA", "DownLoraB")
 
 
 class Weights(NamedTuple):
@@ -27,14 +36,13 @@ class Weights(NamedTuple):
     lora_a: Tensor | None = None
     lora_b: Tensor | None = None
 
-    def named(self, names: tuple[str, ...]) -> dict[str, Tensor]:
+    def named(self, names: ProductNames) -> dict[str, Tensor]:
         """Return the operands that are there, under a product's names."""
-        data, bias, lora_a, lora_b = self
-        operands = {names[0]: data}
-        if bias is not None:
-            operands[names[1]] = bias
-        if lora_a is not None:
-            operands[names[2]], operands[names[3]] = lora_a, lora_b
+        operands = {names.data: self.data}
+        if self.bias is not None:
+            operands[names.bias] = self.bias
+        if self.lora_a is not None:
+            operands[names.lora_a], operands[names.lora_b] = self.lora_a, self.lora_b
         return operands
 
 

@@ -62,6 +62,27 @@ def test_input_gradient_with_frozen_experts(device):
     assert_close(actual, expected.reshape(x_value.shape), 1e-5)
 
 
+@pytest.mark.parametrize("is_linear", [False, True])
+@pytest.mark.parametrize("by_weight", [False, True])
+@pytest.mark.parametrize("part", ["layer", "router", "experts"])
+def test_a_second_derivative_raises(part, by_weight, is_linear):
+    with static_program("cpu"):
+        x = paddle.static.data("x", [3, 16])
+        x.stop_gradient = by_weight
+        moe, ids = MoE(16, 24, 4, 2), paddle.zeros([3, 2], "int64")
+        y = {
+            "layer": lambda: moe(x),
+            "router": lambda: moe.router(x).scores,
+            "experts": lambda: moe.experts(x, ids, paddle.ones([3, 2])),
+        }[part]()
+        weight = moe.router.weight if part == "router" else moe.experts.up_weight
+        leaf = weight if by_weight else x
+        outputs = [y if is_linear else y.square(), leaf.square()]
+        (slope,) = paddle.static.gradients(outputs, leaf)
+        with pytest.raises(NotImplementedError, match="no second derivatives"):
+            paddle.static.gradients(slope.square(), leaf)
+
+
 @pytest.mark.parametrize("full_graph", [True, False])
 @pytest.mark.parametrize("bias", [False, True])
 def test_to_static(plain_backend, bias, full_graph):

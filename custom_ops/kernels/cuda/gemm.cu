@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/expanded_product.cuh"
 #include "kernels/cuda/swapped_product.cuh"
+#include "kernels/portable/config.cuh"
 
 namespace paddle_moe {
 
@@ -108,7 +109,8 @@ __global__ void SumSplits(const float* splits, int num_splits, int64_t size, T* 
 
 // How many runs to cut one group into, so that its few output tiles still fill the GPU.
 int NumSplits(const WeightGradient& task) {
-  constexpr int kTileSize = 128, kShortestRun = 256;
+  using portable::kTileSize;
+  constexpr int kShortestRun = 256;
   if (task.groups.offsets || task.groups.count > 1 || task.transposed || task.adds) return 1;
   const int tiles = CeilDiv(task.tokens.width, kTileSize) * CeilDiv(task.rows.width, kTileSize);
   return std::max(1, std::min(NumMultiprocessors() / tiles, task.groups.max_rows / kShortestRun));
