@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 
 from ._paddle.fleet import Group
 from ._paddle.layers import runs_only, sublayer
+from ._paddle.modes import call_eagerly_under_old_tracers
 from ._paddle.tensors import TENSOR_TYPES, is_given
 from .checks import require_tensors
 from .dispatch.dispatcher import LOCAL, Batch, Dispatcher
@@ -155,7 +156,7 @@ class MoE(WithAuxLoss, PlannedLayer):
         `mask`, of shape `[...]`, is zero for padding, which gets zeros and counts nowhere.
         """
         router, experts, split = sublayer(self, "router"), sublayer(self, "experts"), self._split
-        if return_aux is False and not split.is_split and _are_one_operator(router, experts):
+        if return_aux is False and _are_one_operator(router, experts, split):
             y = run_layer(x, mask, router.arguments(x, False), experts.arguments())
             if self.shared is None:
                 return y
@@ -216,6 +217,9 @@ class MoE(WithAuxLoss, PlannedLayer):
         return ids, scores, aux_loss
 
 
+call_eagerly_under_old_tracers(MoE.forward)
+
+
 def _checked_mask(return_aux: bool, mask: Tensor | None) -> Tensor | None:
     if isinstance(return_aux, TENSOR_TYPES):
         raise TypeError("return_aux must be True or False, got a tensor; pass a mask as mask=")
@@ -234,7 +238,7 @@ def _require_fit(router: nn.Layer, experts: nn.Layer) -> None:
         )
 
 
-def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
+def _are_one_operator(router: nn.Layer, experts: nn.Layer, split: TokenSplit) -> bool:
     """Say whether nothing stands between the router's kernels and the experts'."""
     are_plain = type(router) is Router and (
         type(experts) is Experts or type(experts) is QuantizedExperts
@@ -242,7 +246,7 @@ def _are_one_operator(router: nn.Layer, experts: nn.Layer) -> bool:
     # The bytecode tracer can compare sizes that vary only within an `if`.
     if not are_plain or router.num_experts > experts.num_experts:
         return False
-    if experts.placement.is_spread or not router.is_one_operator():
+    if split.is_split or experts.placement.is_spread or not router.is_one_operator():
         return False
     if runs_only(router, Router.forward) and runs_only(experts, ExpertBank.forward):
         return True

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -23,6 +24,10 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also test past 2**31 elements")
     parser.addoption("--jobs", type=int, default=40, help="how many random jobs to run")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The bytecode tracer collects garbage all the time, and would scan every import.
 
 
 def pytest_runtest_setup(item):
@@ -64,3 +69,11 @@ def gpu():
     if "gpu" not in DEVICES:
         pytest.skip("needs a GPU")
     paddle.set_device("gpu")
+
+
+@pytest.fixture
+def no_earlier_traces():
+    """Paddle gives up on a function that it has traced twenty times."""
+    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+
+    OpcodeExecutorCache().clear()

@@ -13,11 +13,16 @@ from typing import Any, TypeVar, get_type_hints
 
 import paddle
 from paddle.base import core, framework
-from paddle.jit.sot.psdb import in_sot
+from paddle.jit.sot.psdb import breakgraph, in_sot
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IS_PADDLE_3 = not paddle.__version__.startswith("2.")
+_HAS_OLD_TRACER = paddle.__version__.startswith(("2.", "3.0."))
+
+# Makes the bytecode tracer run what it has so far, and is otherwise nothing. It knows this very
+# function, so that cannot be wrapped.
+end_traced_graph = breakgraph
 
 
 def same_in_every_mode(function: Function) -> Function:
@@ -26,18 +31,27 @@ def same_in_every_mode(function: Function) -> Function:
     Pass it tensors, named tuples and objects of plain classes: the bytecode tracer cannot rebuild a
     frozen dataclass, and may turn an integer that varies into a tensor.
     """
-    if not paddle.__version__.startswith(("2.", "3.0.")):
+    if not _HAS_OLD_TRACER:
         from paddle.jit.marker import unified
 
         return unified(_keeping_named_tuples(function))
-    from paddle.jit.sot.utils.paddle_api_config import add_break_graph_apis, paddle_api_list
-
-    # The older bytecode tracers must call it eagerly: 2.6's aborts on any custom operator.
-    paddle_api_list.append(function)
-    add_break_graph_apis([function])
-    core.eval_frame_skip_file_prefix((os.path.dirname(os.path.dirname(__file__)) + os.sep,))
     paddle.jit.not_to_static(function)
+    call_eagerly_under_old_tracers(function)
     return function
+
+
+def call_eagerly_under_old_tracers(function: Callable[..., Any]) -> None:
+    """Make the bytecode tracers of Paddle 2.6 and 3.0 end their graph, and call it in dygraph.
+
+    2.6's aborts on any custom operator, and on building a named tuple. This is no decorator,
+    since `full_graph=True` would translate that too.
+    """
+    if _HAS_OLD_TRACER:
+        from paddle.jit.sot.utils.paddle_api_config import add_break_graph_apis, paddle_api_list
+
+        paddle_api_list.append(function)
+        add_break_graph_apis([function])
+        core.eval_frame_skip_file_prefix((os.path.dirname(os.path.dirname(__file__)) + os.sep,))
 
 
 def eagerly() -> AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._paddle.fleet import Group
-from .._paddle.modes import in_reentrant_recompute
+from .._paddle.modes import end_traced_graph, in_reentrant_recompute
 from ..checks import require_count, require_factor
 from ..ops import random_routing
 from ..ops.library import native
@@ -107,6 +107,7 @@ class LinearGate(BaseGate):
 
     def _arguments(self, top_k: int, options: RouterOptions) -> RouterArguments:
         settings = settings_for(options, self.tot_expert, top_k, self.training, "auto")
+        end_traced_graph()  # Until then, an object that the tracer has built has no attributes.
         return RouterArguments(Weights(self.gate.weight, self.gate.bias), settings)
 
     def _route_and_balance(

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from .._paddle.fleet import Group, is_handed_to_fleet
 from .._paddle.layers import WithRankLocalState
-from .._paddle.modes import same_in_every_mode
+from .._paddle.modes import call_eagerly_under_old_tracers, same_in_every_mode
 from ..checks import require_count
 from ..dispatch.choice import dispatcher_for
 from ..dispatch.dispatcher import Batch, Dispatcher, DispatchingLayer
@@ -106,6 +106,9 @@ class ExpertBank(WithRankLocalState, PlannedLayer, DispatchingLayer):
         """For when the parameters have changed, so that no earlier plan covers them."""
         self._awaits_plan = self.placement.is_spread
         self._keep_apart()
+
+
+call_eagerly_under_old_tracers(ExpertBank.forward)
 
 
 @same_in_every_mode

@@ -7,8 +7,8 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, nn
-from paddle.utils import flatten, map_structure, pack_sequence_as
 
+from .._paddle.nests import flatten, map_structure, pack_sequence_as
 from ..checks import require_tensors
 from ..dispatch.dispatcher import Batch
 from ..ops.link import linked

@@ -10,8 +10,8 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.utils import flatten, map_structure, pack_sequence_as
 
+from .._paddle.nests import flatten, map_structure, pack_sequence_as
 from ..dispatch.dispatcher import Batch, Dispatcher
 from ..experts.in_turn import weighted_sum
 from ..ops.link import linked

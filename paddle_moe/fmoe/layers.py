@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.utils import flatten, map_structure
 
 from .._paddle.fleet import Group
+from .._paddle.nests import flatten, map_structure
 from .._paddle.tensors import beside
 from ..adapters.experts import LocalExperts
 from ..adapters.gates import BaseGate, spread_over

@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 
 from .._paddle.fleet import Group
 from .._paddle.layers import parameter
+from .._paddle.modes import call_eagerly_under_old_tracers
 from .._paddle.tensors import beside, dtype_name, has_values, is_given
 from ..checks import require_choice, require_count, require_layer
 from ..dispatch.layer_plan import LayerPlan, PlannedLayer
@@ -291,6 +292,9 @@ class Router(WithAuxLoss, PlannedLayer):
         self._add_fixed(name, size, 0.0, dtype, saved=saved)
         if paddle.in_dynamic_mode() and has_values(self.weight):
             self._fixed[name] = beside(self.weight, self._fixed[name])
+
+
+call_eagerly_under_old_tracers(Router.forward)
 
 
 def update_selection_bias(model: nn.Layer) -> None:

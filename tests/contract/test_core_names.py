@@ -1,25 +1,30 @@
 """What we rely on in Paddle's modes, tensors, layers, initializers and custom operators."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
 from paddle.base import core, framework, unique_name
 from paddle.device.cuda.graphs import CUDAGraph
+from paddle.distributed.fleet.meta_parallel import TensorParallel
 from support import static_program
-from support.contracts import contract
-from support.routers import recomputed
+from support.contracts import contract, named_after
+from support.routers import may_fall_back, recomputed
 
 from paddle_moe._paddle import (
     fused_buffers,
     generators,
     layers,
     modes,
+    nests,
     operators,
     recompute,
     state_dicts,
     tensors,
 )
+from paddle_moe._paddle.fleet import is_handed_to_fleet
 
 
 def plus_one_if_traced(x):
@@ -45,6 +50,37 @@ def plus_one_if_simulated(x):
 def test_the_bytecode_tracer_is_told_from_dygraph():
     assert plus_one_if_simulated(paddle.ones([1])).item() == 1
     assert paddle.jit.to_static(plus_one_if_simulated, full_graph=False)(paddle.ones([1])) == 2
+
+
+def plus_one_if_made(x):
+    made = Made()
+    modes.end_traced_graph()
+    return plus_its_number(x, made)
+
+
+class Made:
+    def __init__(self):
+        self.number = 1
+
+
+@modes.same_in_every_mode
+def plus_its_number(x, made):
+    return x + made.number
+
+
+@contract("breakgraph")
+def test_an_object_is_whole_once_the_graph_has_ended():
+    with may_fall_back():
+        assert paddle.jit.to_static(plus_one_if_made, full_graph=False)(paddle.ones([1])) == 2
+
+
+@contract("flatten", "map_structure", "pack_sequence_as")
+def test_a_nest_is_taken_apart_and_put_together():
+    nest = {"b": [1, (2,)], "a": 3}
+    leaves = nests.flatten(nest)
+    assert sorted(leaves) == [1, 2, 3]
+    negated = nests.pack_sequence_as(nest, [-leaf for leaf in leaves])
+    assert negated == nests.map_structure(lambda leaf: -leaf, nest) == {"b": [-1, (-2,)], "a": -3}
 
 
 @contract("is_cuda_graph_capturing")
@@ -77,6 +113,41 @@ def test_a_hook_runs_in_the_backward_pass_once_the_gradient_is_added():
         (3 * weight).sum().backward()
     assert seen == [(True, 3), (True, 6)]
     assert not modes.in_backward()
+
+
+@named_after("paddle.base.dygraph.base.grad")
+def test_paddle_grad_is_told_from_backward():
+    x, seen = paddle.to_tensor([2.0], stop_gradient=False), []
+    for differentiate in (lambda y: paddle.grad(y, x), lambda y: y.backward()):
+        square = x * x
+        square.register_hook(lambda _: seen.append((modes.in_backward(), modes.in_paddle_grad())))
+        differentiate(3 * square)
+    assert seen == [(True, True), (True, False)]
+
+
+@named_after("paddle.distributed.parallel", "paddle.distributed.fleet.meta_parallel")
+def test_a_wrappers_call_is_seen():
+    class Asking(nn.Layer):
+        def forward(self):
+            return is_handed_to_fleet()
+
+    assert not Asking()()
+    assert paddle.DataParallel(Asking())()
+    assert TensorParallel.forward(mock.Mock(_layers=Asking()))
+
+
+@named_after("RecomputeFunction.forward")
+@pytest.mark.parametrize("how", ["reentrant", "hooks"])
+def test_the_pass_that_records_nothing_is_seen(how):
+    def square(x):
+        seen.append(modes.in_reentrant_recompute())
+        return x * x
+
+    seen, x = [], paddle.to_tensor([2.0], stop_gradient=False)
+    recomputed(how, square, x).backward()
+    with paddle.no_grad():
+        square(x)
+    assert seen == [how == "reentrant", False, False]
 
 
 @contract("_recompute_without_reentrant")

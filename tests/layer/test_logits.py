@@ -21,7 +21,6 @@ from support.routers import (
 )
 
 from paddle_moe import MoE, Router, RouterOptions, Routing, RoutingMonitor
-from paddle_moe._paddle.modes import IS_PADDLE_3
 
 X, SCORE_GRADS, LOGIT_GRADS = (normal(n, [3, 7, n]) for n in (WIDTH, TOP_K, EXPERTS))
 
@@ -50,15 +49,12 @@ def test_values_and_gradients(backend, name):
 
 @pytest.mark.parametrize("full_graph", [False, True])
 def test_traced(full_graph):
-    if not (full_graph or IS_PADDLE_3):
-        pytest.skip("its bytecode tracer takes a whole MoE, but not a router alone")
     router = new_router("float32", return_logits=True, **OPTIONS["softmax after"])
     call = paddle.jit.to_static(scores_and_logits, full_graph=full_graph)
     with may_fall_back():
         check(router, call, "float32", 1e-5)
 
 
-@pytest.mark.skipif(not IS_PADDLE_3, reason="its bytecode tracer does not take a router alone")
 def test_tracing_routers_of_several_sizes():
     """Paddle then takes even the number of experts for unknown."""
     call = paddle.jit.to_static(scores_and_logits, full_graph=False)

@@ -8,13 +8,15 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from support import assert_close, to_float64
+from support.contracts import VERSION
 from support.ranks import on_ranks
 
 from paddle_moe import MoE, RouterOptions, RoutingMonitor, SharedExpertOptions
 
-pytestmark = pytest.mark.skipif(
-    paddle.__version__.startswith(("2.", "3.0.")), reason="its tracer calls our operators eagerly"
-)
+pytestmark = [
+    pytest.mark.skipif(VERSION < (3, 1), reason="its tracer calls our operators eagerly"),
+    pytest.mark.usefixtures("no_earlier_traces"),
+]
 DEEPSEEK = RouterOptions(
     scoring="sigmoid", num_groups=2, top_groups=1, selection_bias=True, bias_update_rate=0.1
 )
@@ -26,14 +28,6 @@ LAYERS = {
     "gated shared expert": {"shared": SharedExpertOptions(8, gate=True)},
     "float32 router": {"router": RouterOptions(keep_float32=True)},
 }
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_traces():
-    """Paddle gives up on a function that it has traced twenty times."""
-    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
-
-    OpcodeExecutorCache().clear()
 
 
 class Model(nn.Layer):

@@ -13,6 +13,8 @@ UNDOCUMENTED = re.compile(
     r"|distributed\.(communication|parallel|fleet\.(meta_optimizers|meta_parallel\.|utils\.)))"
 )
 UNDOCUMENTED_ROOTS = re.compile(r"(core|framework|unique_name|paddle\.base|paddle\.pir)\.")
+# Of these modules, it lists only these names that we use.
+MIXED = {"paddle.utils": {"unique_name"}}
 PYTHONS_OWN = {"_getframe", "_fields", "_replace", "_asdict"}
 
 
@@ -41,6 +43,8 @@ def _used_names(tree, in_strings):
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and UNDOCUMENTED.match(node.module or ""):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module in MIXED:
+            yield from {alias.name for alias in node.names} - MIXED[node.module]
         elif isinstance(node, ast.Attribute):
             is_undocumented = node not in inner and UNDOCUMENTED_ROOTS.match(ast.unparse(node))
             yield from [node.attr] if is_undocumented or _is_private(node.attr) else ()
