@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.distributed import fleet
 from safetensors.numpy import load_file
 from support import static_program, to_float64, to_tensor
-from support.checkpoints import assert_same_state, new_layer, state_of
+from support.checkpoints import assert_same_state, assert_same_updates, new_layer, state_of
 from support.ranks import on_ranks
 from support.training import (
     EXPERTS,
@@ -174,8 +174,7 @@ def test_version_one_resumes_with_the_powers_that_it_kept_of_one_rank():
         return state_of(moe)
 
     resumed = train(2, load=Path(__file__).with_name("checkpoint_v1_nadam"))
-    for name, values in train(4).items():
-        np.testing.assert_allclose(resumed[name], values, rtol=1e-4, err_msg=name)
+    assert_same_updates(train(2), resumed, train(4))
 
 
 def test_master_weights_stand_in_when_the_precision_changes(tmp_path):
@@ -227,7 +226,7 @@ def test_a_static_program_resumes_from_dygraph_and_back(tmp_path):
     resumed, resumed_optimizer = new_layer(seed=2)
     load_checkpoint(tmp_path, resumed, resumed_optimizer)
     step(resumed, resumed_optimizer)
+    saved = state_of(moe)
     step(moe, optimizer)
     step(moe, optimizer)
-    for name, values in state_of(moe).items():
-        np.testing.assert_allclose(state_of(resumed)[name], values, rtol=1e-5, atol=1e-7)
+    assert_same_updates(saved, state_of(resumed), state_of(moe))

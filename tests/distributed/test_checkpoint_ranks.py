@@ -8,7 +8,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle import nn
-from support import to_tensor
+from support import assert_close, to_tensor
 from support.checkpoints import assert_refused, assert_same_state, new_layer, state_of
 from support.ranks import on_ranks
 
@@ -37,14 +37,14 @@ def slots_of_other_shapes_resume_in_any_layout(folder, group, rank):
     for name, more in {"ASGD": {"batch_num": 2}, "NAdam": {}, "Adamax": {}}.items():
         if hasattr(paddle.optimizer, name):
             kind = name, lambda moe, more=more: more | {"parameters": moe.parameters()}
-            train(*(job := start(*kind, group)), range(3))
+            saved = train(*(job := start(*kind, group)), range(3))
             save_checkpoint(folder, *job)
             expected = train(*job, range(3, 6))
             load_checkpoint(folder, *(spread := start(*kind, group)))
             np.testing.assert_array_equal(train(*spread, range(3, 6)), expected, name)
             load_checkpoint(folder, *(whole := start(*kind, None)))
             own = train(*whole, range(3, 6))[job[0].experts.local_experts]
-            np.testing.assert_allclose(own, expected, rtol=1e-4, atol=1e-6, err_msg=name)
+            assert_close(own - saved, expected - saved, 1e-4, name)
 
 
 def add_buffer(experts, name, values):

@@ -1,4 +1,4 @@
-"""The demo, the benchmark and the documented scripts under Paddle's launcher, on loopback."""
+"""The commands, the benchmark and the documented scripts under Paddle's launcher, on loopback."""
 
 import contextlib
 import os
@@ -89,6 +89,12 @@ def test_killing_a_rank_ends_the_job_with_an_error(tmp_path):
         time.sleep(2)
         os.kill(int(re.search(r"pid (\d+)", log_of(tmp_path, 2))[1]), signal.SIGKILL)
         assert launcher.wait(60) != 0
+
+
+def test_info(tmp_path):
+    with launched(tmp_path, running("paddle_moe"), "info", ranks=2) as (launcher,):
+        assert launcher.wait(TIMEOUT) == 0
+    assert "spread over 2 ranks" in log_of(tmp_path)
 
 
 def test_the_benchmark_counts_half_the_bytes_for_top_eight_on_four_ranks(tmp_path):

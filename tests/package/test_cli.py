@@ -11,7 +11,7 @@ from unittest import mock
 
 import paddle
 import pytest
-from support.ranks import free_port, on_ranks
+from support.ranks import on_ranks
 
 from paddle_moe import Experts, MoE
 from paddle_moe.__main__ import main
@@ -105,20 +105,6 @@ def test_info_checks_the_spread_layer_and_can_fail(device):
     assert re.search(r"on rank 2: x.grad, .*experts.down_bias.grad", first["gradients"][1])
     assert "output," not in first["gradients"][1]
     assert re.search(r"\n1 .* ok\n2 .* WRONG\n", first["kernels"][1])
-
-
-@pytest.mark.skipif(paddle.device.cuda.device_count() == 1, reason="needs a GPU for each rank")
-def test_info_under_the_launcher(tmp_path):
-    command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
-    command += ["--master", f"127.0.0.1:{free_port()}", sys.executable, "-m", "paddle_moe", "info"]
-    loopback = {"POD_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    environment = os.environ | loopback | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as launcher:
-        try:
-            assert launcher.wait(120) == 0
-        finally:
-            launcher.terminate()  # It ends its ranks first.
-    assert "spread over 2 ranks" in (tmp_path / "log/workerlog.0").read_text()
 
 
 def bench_on_a_made_up_clock(saved):

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from paddle_moe import MoE, RouterOptions
 from paddle_moe.parallel import CheckpointError, load_checkpoint
-from support import to_float64
+from support import assert_close, to_float64
 
 
 def new_layer(group=None, seed=0):
@@ -23,6 +23,11 @@ def assert_same_state(actual, expected):
     assert actual.keys() == expected.keys()
     for name, values in expected.items():
         assert_array_equal(actual[name], values, name)
+
+
+def assert_same_updates(start, actual, expected):
+    for name, values in start.items():
+        assert_close(actual[name] - values, expected[name] - values, 1e-4, f"the update of {name}")
 
 
 def assert_refused(message, folder, model, optimizer=None, **kwargs):
