@@ -3,8 +3,6 @@
 python examples/static_inference.py
 """
 
-from pathlib import Path
-
 import numpy as np
 import paddle
 from paddle import inference
@@ -15,9 +13,8 @@ moe = MoE(32, 64, num_experts=8, top_k=2)
 moe.eval()
 paddle.jit.save(moe, "exported/moe", input_spec=[paddle.static.InputSpec([None, 32], name="x")])
 
-# Paddle 3 writes the program as JSON.
-(program,) = (path for path in Path("exported").iterdir() if path.suffix in (".json", ".pdmodel"))
-config = inference.Config(str(program), "exported/moe.pdiparams")
+program = "exported/moe.pdmodel" if paddle.__version__.startswith("2.") else "exported/moe.json"
+config = inference.Config(program, "exported/moe.pdiparams")
 if paddle.get_device() != "cpu":
     config.enable_use_gpu(64, 0)
 predictor = inference.create_predictor(config)
