@@ -136,8 +136,9 @@ def test_one_program_serves_any_batch_size(device, rng):
     spread=st.sampled_from([1, 3, 5000]),
     dtype=st.sampled_from(["int32", "int64"]),
 )
-@example(size=16384, num_experts=1024, spread=5000, dtype="int64")  # The most without SumChunks.
-@example(size=16385, num_experts=300, spread=5000, dtype="int64")
+@example(size=65536, num_experts=1024, spread=5000, dtype="int64")  # The most in short chunks.
+@example(size=262144, num_experts=200, spread=5000, dtype="int64")
+@example(size=262145, num_experts=33, spread=3, dtype="int32")
 def test_any_size_and_skew(device, size, num_experts, spread, dtype):
     rng = np.random.default_rng(size)
     ids = (num_experts - 1 - rng.integers(0, min(spread, num_experts + 2), size)).astype(dtype)

@@ -14,27 +14,37 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWindowBits = 10, kWindowSize = 1 << kWindowBits;
 constexpr int kFewBits = 8;  // Each bit costs a vote, and few layers need more than these.
 constexpr int kShortChunk = 2, kLongChunk = 16;  // Slots for each thread.
-constexpr int kFewChunks = 32;  // Each block sums so many counts itself, which spares a launch.
+// A run is kWarps short chunks. There are few, so each block sums their counts itself, which spares
+// a launch.
+constexpr int kRunsAtOnce = 16;
+static_assert(kLongChunk * kWarpSize == kShortChunk * kThreads, "a warp counts one chunk of a run");
 static_assert(kFewBits <= kWindowBits);
 static_assert(kWindowSize % kThreads == 0, "a pass over the experts stays within one window");
 
 // What a block cannot know from its own chunk. Null where one block sees everything.
 struct Counts {
-  int32_t* table = nullptr;   // [E, chunks]: in each chunk, or with `totals`, before each.
-  int32_t* totals = nullptr;  // [E]
+  // The slots before each chunk: [E, chunks] with `totals`. Otherwise [chunks, E], and only those
+  // of the chunk's own run.
+  int32_t* table = nullptr;
+  int32_t* totals = nullptr;   // [E]
+  int32_t* of_runs = nullptr;  // [runs, E]
+  int32_t num_experts = 0;
 
   struct OfExpert {
     int32_t before_chunk, total;
   };
 
   __device__ OfExpert Of(int expert) const {
-    const int32_t* row = table + int64_t{expert} * gridDim.x;
-    if (totals) return {row[blockIdx.x], totals[expert]};
-    OfExpert sums = {};
-#pragma unroll 16
-    for (int chunk = 0; chunk < gridDim.x; ++chunk) {
-      sums.total += row[chunk];
-      if (chunk < blockIdx.x) sums.before_chunk += row[chunk];
+    if (totals) return {table[int64_t{expert} * gridDim.x + blockIdx.x], totals[expert]};
+    OfExpert sums = {table[blockIdx.x * num_experts + expert], 0};
+    const int runs = CeilDiv<int>(gridDim.x, kWarps), own_run = blockIdx.x / kWarps;
+    for (int first = 0; first < runs; first += kRunsAtOnce) {
+#pragma unroll
+      for (int run = first; run < first + kRunsAtOnce; ++run) {
+        const int32_t count = run < runs ? of_runs[run * num_experts + expert] : 0;
+        sums.total += count;
+        if (run < own_run) sums.before_chunk += count;
+      }
     }
     return sums;
   }
@@ -86,6 +96,32 @@ __global__ void __launch_bounds__(kThreads) CountChunks(Slots slots, int32_t* ta
   __syncthreads();
   for (int e = threadIdx.x; e < window.size; e += kThreads) {
     table[int64_t{window.first + e} * gridDim.x + blockIdx.x] = counts[e];
+  }
+}
+
+// One block counts one run, whose experts all lie in one window.
+__global__ void __launch_bounds__(kThreads) CountRuns(Slots slots, Counts counts) {
+  __shared__ int32_t counters[kWarps][kWindowSize];
+  int32_t* warp_counters = counters[threadIdx.x / kWarpSize];
+  const Window window(slots);
+  for (int e = Lane(); e < window.size; e += kWarpSize) warp_counters[e] = 0;
+  PdlTriggerThenWait();
+  int32_t keys[kLongChunk];
+  LoadKeys(slots, window, keys);
+  __syncwarp();
+#pragma unroll
+  for (const int32_t key : keys) {
+    if (window.Holds(key)) atomicAdd(&warp_counters[key], 1);
+  }
+  __syncthreads();
+  for (int e = threadIdx.x; e < window.size; e += kThreads) {
+    int32_t so_far = 0;
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      counts.table[(blockIdx.x * kWarps + w) * window.size + e] = so_far;
+      so_far += counters[w][e];
+    }
+    counts.of_runs[blockIdx.x * window.size + e] = so_far;
   }
 }
 
@@ -260,20 +296,31 @@ Counts Count(const Slots& slots, const Gpu& gpu, Integers totals = {}) {
     const int64_t table_size = int64_t{slots.num_experts} * chunks;
     int32_t* table = gpu.Scratch<int32_t>(table_size + slots.num_experts);
     Launch(CountChunks<decltype(items)::value>, grid, gpu, slots, table);
-    counts.table = table;
-    if (!totals.data && chunks <= kFewChunks && grid.blocks.y == 1) return;
-    counts.totals = table + table_size;
+    counts = {table, table + table_size};
     if (!totals.data) totals = {counts.totals};
     Launch(SumChunks, {dim3(slots.num_experts), kThreads}, gpu, table, chunks, totals);
   });
   return counts;
 }
 
+Counts CountInRuns(const Slots& slots, const Gpu& gpu) {
+  const int runs = CeilDiv(slots.size, kLongChunk * kThreads);
+  const int32_t per_chunk = runs * kWarps * slots.num_experts, per_run = runs * slots.num_experts;
+  int32_t* table = gpu.Scratch<int32_t>(per_chunk + per_run);
+  const Counts counts{table, nullptr, table + per_chunk, slots.num_experts};
+  Launch(CountRuns, {dim3(runs), kThreads}, gpu, slots, counts);
+  return counts;
+}
+
 template <typename Task>
 void Rank(const Task& task, const Gpu& gpu) {
   WithChunks(task.slots, [&](auto items, Grid grid) {
-    const Counts counts =
-        grid.blocks.x > 1 || grid.blocks.y > 1 ? Count(task.slots, gpu) : Counts{};
+    Counts counts;
+    if (grid.blocks.y > 1 || items != kShortChunk) {
+      counts = Count(task.slots, gpu);
+    } else if (grid.blocks.x > 1) {
+      counts = CountInRuns(task.slots, gpu);
+    }
     Launch(RankChunks<decltype(items)::value, Task>, grid, gpu, task, counts);
   });
 }
